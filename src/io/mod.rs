@@ -1,0 +1,3 @@
+//! Blocking on descriptors that must survive a stop.
+
+pub(crate) mod wait;

@@ -1,0 +1,293 @@
+//! Reading and writing a connected socket under a scope: all that TCP and Unix streams share.
+//!
+//! A transfer is first tried without blocking, so one that is ready costs a flag check and no more.
+//! Otherwise it blocks under [`AbortHandle::guard`], and a stop wakes it by resetting the socket.
+
+use std::io::{self, IoSlice};
+use std::panic::Location;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::net::RecvFlags;
+use socket2::Socket;
+
+use super::AbortHandle;
+use crate::error::{Error, Timeout};
+use crate::io::wait::poll;
+use crate::primitives::{Mutex, Time, now};
+use crate::scope;
+use crate::sys::socket::{SEND_FLAGS, prepare, unsent};
+
+/// How often per idle timeout a blocked call looks whether the peer has taken more of what was sent.
+const DRAIN_SAMPLES: u32 = 8;
+
+#[derive(Debug)]
+pub(super) struct Stream {
+    pub(super) handle: AbortHandle,
+    idle: Mutex<Option<Timeout>>,
+}
+
+impl Stream {
+    pub(super) fn new(socket: Socket) -> io::Result<Stream> {
+        prepare(&socket)?;
+        Ok(Stream {
+            handle: AbortHandle::owning(socket),
+            idle: Mutex::new(None),
+        })
+    }
+
+    /// The socket, unless it has been reset.
+    pub(super) fn socket(&self) -> io::Result<&Socket> {
+        self.handle.check()?;
+        Ok(self.handle.socket())
+    }
+
+    pub(super) fn try_clone(&self) -> io::Result<Stream> {
+        self.handle.check()?;
+        Ok(Stream {
+            handle: self.handle.clone(),
+            idle: Mutex::new(self.idle.lock().clone()),
+        })
+    }
+
+    #[track_caller]
+    pub(super) fn set_idle_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+        self.handle.check()?;
+        let location = Location::caller();
+        *self.idle.lock() = timeout.map(|budget| Timeout {
+            budget,
+            location,
+            idle: true,
+        });
+        Ok(())
+    }
+
+    pub(super) fn receive(&self, buffer: &mut [u8], flags: RecvFlags) -> io::Result<usize> {
+        self.transfer(PollFlags::IN, |socket, may_block| {
+            let flags = if may_block {
+                flags
+            } else {
+                flags | RecvFlags::DONTWAIT
+            };
+            Ok(rustix::net::recv(socket, &mut *buffer, flags)?.0)
+        })
+    }
+
+    pub(super) fn send(&self, bytes: &[u8]) -> io::Result<usize> {
+        self.transfer(PollFlags::OUT, |socket, may_block| {
+            socket.send_with_flags(bytes, send_flags(may_block))
+        })
+    }
+
+    pub(super) fn send_vectored(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        // `sendmsg` refuses more than `IOV_MAX`, where a short write is what callers expect.
+        let slices = &slices[..slices.len().min(1024)];
+        self.transfer(PollFlags::OUT, |socket, may_block| {
+            socket.send_vectored_with_flags(slices, send_flags(may_block))
+        })
+    }
+
+    #[inline]
+    fn transfer(
+        &self,
+        direction: PollFlags,
+        mut call: impl FnMut(&Socket, bool) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        let socket = self.socket()?;
+        scope::check().map_err(|cause| self.cut(cause))?;
+        let is_unbounded = !scope::may_stop() && self.idle.lock().is_none();
+        let mut result = call(socket, is_unbounded);
+        if must_wait(&result) {
+            result = self.handle.guard(|| self.block(direction, call))?;
+        }
+        if !matches!(result, Ok(1..)) {
+            // A reset by another thread looks like end of file, or like the peer's doing.
+            self.handle.check()?;
+        }
+        result
+    }
+
+    fn block(
+        &self,
+        direction: PollFlags,
+        mut call: impl FnMut(&Socket, bool) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        let socket = self.handle.socket();
+        let idle = self.idle.lock().clone();
+        let mut idleness = idle.map(|timeout| Idleness::new(timeout, socket));
+        let mut may_block = idleness.is_none();
+        loop {
+            if !may_block {
+                let until = idleness.as_ref().map_or(Time::NEVER, Idleness::next_look);
+                poll(&mut [PollFd::new(socket, direction)], until)?;
+            }
+            let result = call(socket, may_block);
+            if !must_wait(&result) {
+                return result;
+            }
+            // A signal came, or somebody has made the descriptor non-blocking.
+            may_block = false;
+            if let Some(idleness) = &mut idleness {
+                // A deadline that has passed as well is the cause to report.
+                let verdict = scope::look().and_then(|()| idleness.check(socket));
+                verdict.map_err(|cause| self.cut(cause))?;
+            }
+        }
+    }
+
+    #[cold]
+    fn cut(&self, cause: Error) -> Error {
+        let _ = self.handle.cut(&cause);
+        self.handle.check().err().unwrap_or(cause)
+    }
+}
+
+fn send_flags(may_block: bool) -> libc::c_int {
+    SEND_FLAGS | if may_block { 0 } else { libc::MSG_DONTWAIT }
+}
+
+#[inline]
+fn must_wait(result: &io::Result<usize>) -> bool {
+    use io::ErrorKind::{Interrupted, WouldBlock};
+    (result.as_ref()).is_err_and(|error| matches!(error.kind(), WouldBlock | Interrupted))
+}
+
+/// How long a blocked call has seen nothing move.
+///
+/// Readiness alone would miss a slow upload: the kernel calls a socket writable only once a third of
+/// its buffer is free, and the reply cannot come until all of it has drained.
+struct Idleness {
+    timeout: Timeout,
+    moved_at: Time,
+    unsent: libc::c_int,
+}
+
+impl Idleness {
+    fn new(timeout: Timeout, socket: &Socket) -> Idleness {
+        Idleness {
+            timeout,
+            moved_at: now(),
+            unsent: unsent(socket),
+        }
+    }
+
+    fn next_look(&self) -> Time {
+        let expiry = self.moved_at.plus(self.timeout.budget);
+        match self.unsent {
+            0 => expiry,
+            _ => expiry.min(now().plus(self.timeout.budget / DRAIN_SAMPLES)),
+        }
+    }
+
+    fn check(&mut self, socket: &Socket) -> Result<(), Error> {
+        let (now, unsent) = (now(), unsent(socket));
+        if unsent != self.unsent {
+            (self.moved_at, self.unsent) = (now, unsent);
+        }
+        match now < self.moved_at.plus(self.timeout.budget) {
+            true => Ok(()),
+            false => Err(Error::Timeout(self.timeout.clone())),
+        }
+    }
+}
+
+/// The methods and traits of a stream type that wraps a [`Stream`].
+macro_rules! stream_api {
+    ($name:ident) => {
+        use std::io::{IoSlice, Read, Write};
+        use std::net::Shutdown;
+        use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+
+        use rustix::net::RecvFlags;
+
+        impl $name {
+            /// Fails a read or write that waits this long with no byte moving, and resets the
+            /// connection. The scope stays live, and its deadline still applies. `None`, the
+            /// default, turns it off.
+            ///
+            /// On Linux, the peer taking bytes that were written earlier counts as moving, so a slow
+            /// upload survives.
+            ///
+            /// # Errors
+            ///
+            /// The cause, if the connection has been reset.
+            #[track_caller]
+            pub fn set_idle_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+                self.0.set_idle_timeout(timeout)
+            }
+
+            /// Reads without consuming.
+            ///
+            /// # Errors
+            ///
+            /// As for a read.
+            pub fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
+                self.0.receive(buffer, RecvFlags::PEEK)
+            }
+
+            /// Ends one direction, or both, cleanly.
+            ///
+            /// # Errors
+            ///
+            /// The cause, if the connection has been reset, or the system's error.
+            pub fn shutdown(&self, how: Shutdown) -> io::Result<()> {
+                self.0.socket()?.shutdown(how)
+            }
+
+            /// Resets the connection. Calls that are blocked on it wake, and fail with `Cancelled`.
+            ///
+            /// # Errors
+            ///
+            /// If the system refuses to shut the socket down.
+            pub fn abort(&self) -> io::Result<()> {
+                self.0.handle.abort()
+            }
+
+            /// Another handle to this connection, with a copy of its idle timeout.
+            ///
+            /// # Errors
+            ///
+            /// The cause, if the connection has been reset.
+            pub fn try_clone(&self) -> io::Result<$name> {
+                self.0.try_clone().map($name)
+            }
+        }
+
+        impl AsFd for $name {
+            fn as_fd(&self) -> BorrowedFd<'_> {
+                self.0.handle.socket().as_fd()
+            }
+        }
+
+        impl AsRawFd for $name {
+            fn as_raw_fd(&self) -> RawFd {
+                self.as_fd().as_raw_fd()
+            }
+        }
+
+        stream_api!(@io $name);
+        stream_api!(@io &$name);
+    };
+    (@io $type:ty) => {
+        impl Read for $type {
+            fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+                self.0.receive(buffer, RecvFlags::empty())
+            }
+        }
+
+        impl Write for $type {
+            fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+                self.0.send(bytes)
+            }
+
+            fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+                self.0.send_vectored(slices)
+            }
+
+            fn flush(&mut self) -> io::Result<()> {
+                self.0.socket().map(drop)
+            }
+        }
+    };
+}
+pub(super) use stream_api;

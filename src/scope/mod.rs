@@ -1,0 +1,142 @@
+//! Scopes: the stop tree, each thread's place in it, and the functions that users call.
+
+mod cause;
+mod current;
+mod flag;
+mod future;
+mod node;
+mod sleep;
+mod stats;
+mod stop;
+mod token;
+mod watch;
+
+use std::panic::Location;
+use std::time::{Duration, Instant};
+
+use crate::error::Error;
+use crate::primitives::Time;
+use cause::When;
+use node::Node;
+
+pub(crate) use current::look;
+pub use future::WaitForStop;
+pub use sleep::sleep;
+pub use stats::{Stats, stats};
+pub use token::{CancelGuard, Token};
+pub(crate) use watch::{Action, Watch, block_on, guarded};
+
+/// Runs `work` in a scope that stops after `timeout`, and returns whatever `work` returns.
+///
+/// The stop is seen by [`check`] and by every blocking call of this crate. It does not interrupt
+/// other code. An enclosing scope still applies, so nesting only tightens. A zero timeout is
+/// stopped from the start, and `Duration::MAX` never stops.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let result: Result<(), _> = hardstop::with_timeout(Duration::from_millis(10), || loop {
+///     hardstop::check()?;
+/// });
+/// assert!(matches!(result, Err(hardstop::Error::Timeout(_))));
+/// ```
+#[inline]
+#[track_caller]
+pub fn with_timeout<T>(timeout: Duration, work: impl FnOnce() -> T) -> T {
+    let location = Location::caller();
+    current::with(|current| current.tightened(When::After(timeout), location, work))
+}
+
+/// Like [`with_timeout`], for a scope that stops at `deadline`.
+///
+/// ```
+/// use std::time::{Duration, Instant};
+///
+/// let deadline = Instant::now() + Duration::from_secs(5);
+/// assert_eq!(hardstop::with_deadline(deadline, hardstop::deadline), Some(deadline));
+/// ```
+#[inline]
+#[track_caller]
+pub fn with_deadline<T>(deadline: Instant, work: impl FnOnce() -> T) -> T {
+    let location = Location::caller();
+    current::with(|current| current.tightened(When::At(deadline), location, work))
+}
+
+/// Runs `work` cut off from the current scope, for clean-up that must happen after a stop.
+///
+/// Nothing bounds shielded work, so give it a budget of its own.
+///
+/// ```
+/// use hardstop::{check, shield, with_timeout};
+/// use std::time::Duration;
+///
+/// with_timeout(Duration::ZERO, || {
+///     assert!(shield(|| with_timeout(Duration::from_secs(5), check)).is_ok());
+///     assert!(check().is_err());
+/// });
+/// ```
+pub fn shield<T>(work: impl FnOnce() -> T) -> T {
+    current::with(|current| {
+        let clock = current.clock();
+        let keeps_clock = (clock.is_manual()).then(|| Node::without_deadline(None, &clock));
+        let _frame = current.enter(keeps_clock);
+        work()
+    })
+}
+
+/// Fails once the current scope has stopped. It reads one flag, so call it as often as you like.
+///
+/// # Errors
+///
+/// The first cause of the stop, on this and every later call in the scope.
+///
+/// ```
+/// fn sum(numbers: &[u64]) -> Result<u64, hardstop::Error> {
+///     numbers.iter().map(|&number| hardstop::check().map(|()| number)).sum()
+/// }
+///
+/// assert_eq!(sum(&[1, 2, 3]), Ok(6)); // outside any scope, nothing stops
+/// ```
+#[inline]
+pub fn check() -> Result<(), Error> {
+    current::check()
+}
+
+/// The tightest deadline in force, if there is one.
+///
+/// ```
+/// assert_eq!(hardstop::deadline(), None);
+/// ```
+pub fn deadline() -> Option<Instant> {
+    current::with(|current| current.deadline()).instant()
+}
+
+/// The time left until [`deadline`], to pass to an API that takes its own timeout.
+///
+/// It is never zero, which many APIs read as "no limit".
+///
+/// # Errors
+///
+/// The cause, if the scope has stopped or no time is left.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let budget = Duration::from_secs(5);
+/// let left = hardstop::with_timeout(budget, hardstop::remaining)?;
+/// assert!(left.is_some_and(|left| left <= budget));
+/// # Ok::<(), hardstop::Error>(())
+/// ```
+pub fn remaining() -> Result<Option<Duration>, Error> {
+    current::with(|current| {
+        let (deadline, now) = (current.deadline(), current.now_if_limited());
+        current.look_at(now)?;
+        Ok((deadline != Time::NEVER).then(|| deadline.since(now)))
+    })
+}
+
+/// `false` if there is no scope, so that a blocking call can be made plainly.
+#[inline]
+pub(crate) fn may_stop() -> bool {
+    current::with(|current| current.may_stop())
+}

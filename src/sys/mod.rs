@@ -1,0 +1,11 @@
+//! Calls into the operating system, and the crate's only `unsafe`.
+
+#![allow(unsafe_code)]
+
+#[cfg(unix)]
+pub(crate) mod bell;
+mod scheduler;
+#[cfg(unix)]
+pub(crate) mod socket;
+
+pub(crate) use scheduler::wake_punctually;

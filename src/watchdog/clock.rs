@@ -1,0 +1,56 @@
+//! The clock that a scope's deadlines are measured on.
+
+use std::sync::Arc;
+
+use super::{Key, ManualClock, Target, thread};
+use crate::error::Error;
+use crate::primitives::{self, Time};
+
+#[derive(Clone, Default)]
+pub(crate) enum Clock {
+    /// The system's monotonic clock, whose timers the watchdog thread fires.
+    #[default]
+    System,
+    Manual(Arc<ManualClock>),
+}
+
+impl Clock {
+    #[inline]
+    pub(crate) fn now(&self) -> Time {
+        match self {
+            Clock::System => primitives::now(),
+            Clock::Manual(clock) => clock.now(),
+        }
+    }
+
+    /// Fires `target` once `at` has passed. Fails if the watchdog cannot be started.
+    pub(crate) fn file(&self, at: Time, target: Target) -> Result<Key, Error> {
+        match self {
+            Clock::System => thread::file(at, target),
+            Clock::Manual(clock) => Ok(clock.file(at, target)),
+        }
+    }
+
+    /// Withdraws a timer. Its key may have been reused, so `is_mine` must accept the target.
+    pub(crate) fn unfile(&self, key: Key, is_mine: impl FnOnce(&Target) -> bool) {
+        match self {
+            _ if key == Key::NONE => {}
+            Clock::System => thread::unfile(key, is_mine),
+            Clock::Manual(clock) => clock.unfile(key, is_mine),
+        }
+    }
+
+    pub(crate) fn is_manual(&self) -> bool {
+        matches!(self, Clock::Manual(_))
+    }
+}
+
+impl PartialEq for Clock {
+    fn eq(&self, other: &Clock) -> bool {
+        match (self, other) {
+            (Clock::System, Clock::System) => true,
+            (Clock::Manual(a), Clock::Manual(b)) => Arc::ptr_eq(a, b),
+            _ => false,
+        }
+    }
+}

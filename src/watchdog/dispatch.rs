@@ -1,0 +1,132 @@
+//! Threads for the user code that a stop sets off, which must stay off the watchdog.
+//!
+//! Invariants:
+//! 1. While a job is queued, a thread is `ready` for it, or a retry is filed with the watchdog.
+//! 2. A thread restores 1 before it runs its job, so no job waits behind another. It also means
+//!    that the watchdog starts one thread for a burst, and not one per job.
+//!
+//! Threads are bounded by the jobs: one per call that is blocked in `interrupt_with`, and one for
+//! all wakers.
+//!
+//! Locks: `Dispatcher::state` is a leaf. Jobs run, and threads start, with it released.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use super::{Fire, thread};
+use crate::panics;
+use crate::primitives::{self, Condvar, Global, Mutex, MutexGuard, now};
+
+const IDLE_EXIT: Duration = Duration::from_secs(1);
+const RETRY_AFTER: Duration = Duration::from_millis(10);
+
+static DISPATCHER: Global<Arc<Dispatcher>> = Global::new(Arc::default);
+
+#[derive(Default)]
+struct Dispatcher {
+    state: Mutex<State>,
+    queued: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    jobs: VecDeque<Box<dyn FnOnce() + Send>>,
+    /// Threads that are idle or starting.
+    ready: usize,
+    wakers: Vec<Waker>,
+    /// Whether a job that empties `wakers` is queued or running.
+    waking: bool,
+}
+
+/// Runs `job`, which must not unwind, on a thread of its own.
+///
+/// If the system refuses a thread, the watchdog keeps trying. Returns `false` if it refuses the
+/// watchdog too: then the job stays queued until a later one gets a thread. On the watchdog, this
+/// always returns `true`.
+pub(crate) fn run(job: impl FnOnce() + Send + 'static) -> bool {
+    let dispatcher = DISPATCHER.get();
+    let mut state = dispatcher.state.lock();
+    state.jobs.push_back(Box::new(job));
+    dispatcher.staff(state)
+}
+
+/// Calls the wakers here, unless this is the watchdog.
+pub(crate) fn wake(mut wakers: Vec<Waker>) {
+    if wakers.is_empty() || !thread::is_current() {
+        return call(wakers);
+    }
+    let dispatcher = DISPATCHER.get();
+    let mut state = dispatcher.state.lock();
+    state.wakers.append(&mut wakers);
+    if !mem::replace(&mut state.waking, true) {
+        drop(state);
+        run(call_queued_wakers);
+    }
+}
+
+fn call(wakers: Vec<Waker>) {
+    for waker in wakers {
+        panics::contain("a waker", || waker.wake());
+    }
+}
+
+fn call_queued_wakers() {
+    let dispatcher = DISPATCHER.get();
+    let mut state = dispatcher.state.lock();
+    while !state.wakers.is_empty() {
+        let wakers = mem::take(&mut state.wakers);
+        MutexGuard::unlocked(&mut state, || call(wakers));
+    }
+    state.waking = false;
+}
+
+impl Dispatcher {
+    /// Restores invariant 1, and says whether it could.
+    fn staff(self: &Arc<Self>, mut state: MutexGuard<'_, State>) -> bool {
+        if state.jobs.is_empty() {
+            return true;
+        }
+        if state.ready > 0 {
+            drop(state);
+            self.queued.notify_one();
+            return true;
+        }
+        state.ready += 1;
+        drop(state);
+        let dispatcher = self.clone();
+        if primitives::spawn("hardstop-hook", None, move || dispatcher.serve()).is_ok() {
+            return true;
+        }
+        self.state.lock().ready -= 1;
+        thread::file(now().plus(RETRY_AFTER), Arc::<Self>::downgrade(self)).is_ok()
+    }
+
+    fn serve(self: &Arc<Self>) {
+        let mut state = self.state.lock();
+        let mut exit = now().plus(IDLE_EXIT);
+        loop {
+            if let Some(job) = state.jobs.pop_front() {
+                state.ready -= 1;
+                self.staff(state);
+                job();
+                state = self.state.lock();
+                state.ready += 1;
+                exit = now().plus(IDLE_EXIT);
+            } else if now() < exit {
+                self.queued.wait_until(&mut state, exit);
+            } else {
+                state.ready -= 1;
+                return;
+            }
+        }
+    }
+}
+
+impl Fire for Dispatcher {
+    fn fire(self: Arc<Self>) {
+        self.staff(self.state.lock());
+    }
+}
