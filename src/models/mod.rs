@@ -1,6 +1,9 @@
 //! loom models of the shipped code. Run them with `cargo loom`.
 
+mod blocking;
+mod fetch;
 mod pool;
+mod server;
 mod watchdog;
 
 use std::time::Duration;

@@ -7,6 +7,7 @@
 mod abort;
 mod address;
 mod connect;
+mod listener;
 mod resolve;
 mod stream;
 mod tcp;
@@ -14,6 +15,7 @@ mod unix;
 
 pub use abort::AbortHandle;
 pub use address::ToAddresses;
+pub use listener::*;
 pub use resolve::{Resolver, resolve};
 pub use tcp::TcpStream;
 pub use unix::UnixStream;

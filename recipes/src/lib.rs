@@ -1,0 +1,1 @@
+//! How to put a deadline on other libraries.

@@ -1,0 +1,1 @@
+//! Channel operations that obey the current scope.

@@ -1,0 +1,1 @@
+//! A `ureq` agent that obeys the current scope.

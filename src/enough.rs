@@ -1,0 +1,1 @@
+//! `enough::Stop` for tokens.

@@ -1,0 +1,1 @@
+//! Fetches pages within one budget.

@@ -1,0 +1,1 @@
+//! Hooks for work that has a kill switch of its own.

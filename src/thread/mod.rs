@@ -1,0 +1,1 @@
+//! Sub-tasks that inherit the current scope.
