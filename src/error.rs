@@ -64,7 +64,7 @@ fn wrapped_by<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a (dyn StdErr
     }
     #[cfg(feature = "client")]
     match error.downcast_ref() {
-        Some(ureq::Error::Io(inner) | ureq::Error::Decompress(_, inner)) => return Some(inner),
+        Some(ureq::Error::Io(inner)) => return Some(inner),
         Some(ureq::Error::Other(inner)) => return Some(inner.as_ref()),
         _ => {}
     }
