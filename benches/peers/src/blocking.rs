@@ -1,0 +1,5 @@
+//! The blocking rows.
+
+use crate::report::Group;
+
+pub(crate) const GROUPS: &[Group] = &[];

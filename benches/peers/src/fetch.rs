@@ -1,0 +1,5 @@
+//! The fetch rows.
+
+use crate::report::Group;
+
+pub(crate) const GROUPS: &[Group] = &[];

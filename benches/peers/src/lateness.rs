@@ -1,0 +1,150 @@
+//! How long after its deadline a stop arrives.
+
+use std::io::Read;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Wake, Waker};
+use std::time::{Duration, Instant};
+use std::{hint, thread};
+
+use hardstop::net::TcpStream;
+use hardstop::{Token, with_deadline};
+use rustix::event::{PollFd, PollFlags, poll};
+
+use crate::measure::{median, micros, percentiles};
+use crate::report::{Group, Target, compare, compare_all, metric, versioned};
+use crate::scopes::runtime;
+use crate::streams::connected;
+
+pub(crate) const GROUPS: &[Group] = &[("late-read", blocked_read), ("late-crowd", crowd)];
+
+const BUDGET: Duration = Duration::from_millis(10);
+
+fn median_lateness(wait: impl Fn(std::net::TcpStream) -> Instant) -> f64 {
+    let sample = |_| {
+        let (near, _far) = connected();
+        // Off the beat of any timer tick.
+        thread::sleep(Duration::from_micros(fastrand::u64(0..500)));
+        let kept_open = near.try_clone().unwrap();
+        let deadline = wait(near);
+        let late = Instant::now()
+            .checked_duration_since(deadline)
+            .expect("early");
+        drop(kept_open);
+        micros(late)
+    };
+    median((0..15).map(sample).collect())
+}
+
+fn blocked_read() {
+    let ours = || {
+        median_lateness(|stream| {
+            let mut stream = TcpStream::from_std(stream).unwrap();
+            let deadline = Instant::now() + BUDGET;
+            with_deadline(deadline, || stream.read(&mut [0])).unwrap_err();
+            deadline
+        })
+    };
+    let peer = || {
+        median_lateness(|stream| {
+            let (deadline, timeout) = (Instant::now() + BUDGET, BUDGET.try_into().unwrap());
+            assert_eq!(
+                poll(&mut [PollFd::new(&stream, PollFlags::IN)], Some(&timeout)),
+                Ok(0)
+            );
+            deadline
+        })
+    };
+    let row = metric(
+        "Lateness of a blocked read, median",
+        "µs",
+        Target::Within(1.8),
+    );
+    compare(row, "`poll()`", 9, ours, peer);
+
+    let done = AtomicBool::new(false);
+    thread::scope(|threads| {
+        for _ in 0..16 {
+            threads.spawn(|| {
+                while !done.load(Relaxed) {
+                    hint::black_box(());
+                }
+            });
+        }
+        let row = metric(
+            "Lateness of a blocked read among 16 busy threads, median",
+            "µs",
+            Target::None,
+        );
+        compare(row, "`poll()`", 5, ours, peer);
+        done.store(true, Relaxed);
+    });
+}
+
+/// Notes when it was woken.
+#[derive(Default)]
+struct Stamp(OnceLock<Instant>);
+
+impl Wake for Stamp {
+    fn wake(self: Arc<Self>) {
+        self.0.get_or_init(Instant::now);
+    }
+}
+
+/// The median and p99 lateness of the wakers of 100,000 timers that expire within `spread`.
+fn crowd_lateness<F: Future>(spread: Duration, timer: impl Fn(Instant) -> F) -> [f64; 2] {
+    let start = Instant::now() + Duration::from_millis(300);
+    let arm = |_| {
+        let (deadline, stamp) = (
+            start + spread.mul_f64(fastrand::f64()),
+            Arc::<Stamp>::default(),
+        );
+        let mut future: Pin<Box<F>> = Box::pin(timer(deadline));
+        let waker = Waker::from(stamp.clone());
+        assert!(
+            future
+                .as_mut()
+                .poll(&mut Context::from_waker(&waker))
+                .is_pending()
+        );
+        (deadline, stamp, future)
+    };
+    let timers: Vec<_> = (0..100_000).map(arm).collect();
+    thread::sleep((start + spread + Duration::from_millis(200)) - Instant::now());
+    let late = timers.iter().map(|(deadline, stamp, _)| {
+        micros(
+            stamp
+                .0
+                .get()
+                .expect("lost")
+                .checked_duration_since(*deadline)
+                .expect("early"),
+        )
+    });
+    percentiles(late.collect(), [50.0, 99.0])
+}
+
+fn crowd() {
+    let (root, runtime) = (Token::root(), runtime());
+    let _context = runtime.enter();
+    let shapes = [
+        ("in 1 s", Duration::from_secs(1), Target::Times(4.0)),
+        ("at once", Duration::ZERO, Target::None),
+    ];
+    for (when, spread, target) in shapes {
+        let works =
+            ["median", "p99"].map(|rank| format!("Lateness with 100,000 expiring {when}, {rank}"));
+        compare_all(
+            works.each_ref().map(|work| metric(work, "µs", target)),
+            &versioned("tokio"),
+            5,
+            || {
+                crowd_lateness(spread, |deadline| {
+                    root.child_with_deadline(deadline).stopped()
+                })
+            },
+            || crowd_lateness(spread, |deadline| tokio::time::sleep_until(deadline.into())),
+        );
+    }
+}

@@ -1,0 +1,94 @@
+//! Measures hardstop beside its peers, and prints a Markdown table.
+//!
+//! `cargo peers [--chart FILE] [GROUP...]` runs the groups whose names start with a `GROUP`, or all.
+
+mod blocking;
+mod chart;
+mod fetch;
+mod lateness;
+mod measure;
+mod pool;
+mod report;
+mod scopes;
+mod server;
+mod streams;
+mod tokens;
+
+use std::error::Error;
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use report::{Group, Row};
+
+/// Each group runs in a process of its own, so that none inherits threads, pinning or a heap.
+const ONE_GROUP: &str = "--one-group";
+
+fn groups() -> Vec<Group> {
+    let modules = [
+        scopes::GROUPS,
+        tokens::GROUPS,
+        streams::GROUPS,
+        lateness::GROUPS,
+        pool::GROUPS,
+        blocking::GROUPS,
+        fetch::GROUPS,
+        server::GROUPS,
+    ];
+    modules.concat()
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let mut arguments: Vec<String> = env::args().skip(1).collect();
+    if let Some(name) = take_option(&mut arguments, ONE_GROUP)? {
+        let group = groups().into_iter().find(|(group, _)| *group == name);
+        group.ok_or("no such group")?.1();
+        return Ok(());
+    }
+    let chart_file = take_option(&mut arguments, "--chart")?;
+    let names: Vec<&str> = groups().iter().map(|(name, _)| *name).collect();
+    let selects = |wanted: &String, name: &str| name.starts_with(wanted.as_str());
+    if let Some(unknown) = (arguments.iter()).find(|it| !names.iter().any(|name| selects(it, name)))
+    {
+        return Err(format!("no group starts with {unknown:?}; there are {names:?}").into());
+    }
+
+    println!("{}", Row::HEADER);
+    let mut rows = Vec::new();
+    for name in names {
+        if arguments.is_empty() || arguments.iter().any(|wanted| selects(wanted, name)) {
+            let measured = run_group(name)?;
+            measured.iter().for_each(|row| println!("{row}"));
+            rows.extend(measured);
+        }
+    }
+    if let Some(file) = chart_file {
+        fs::write(file, chart::draw(&rows))?;
+    }
+    Ok(())
+}
+
+fn run_group(name: &str) -> Result<Vec<Row>, Box<dyn Error>> {
+    let mut command = Command::new(env::current_exe()?);
+    let output = command
+        .args([ONE_GROUP, name])
+        .stderr(Stdio::inherit())
+        .output()?;
+    if !output.status.success() {
+        return Err(format!("group {name} failed: {}", output.status).into());
+    }
+    String::from_utf8(output.stdout)?
+        .lines()
+        .map(Row::decode)
+        .collect()
+}
+
+fn take_option(arguments: &mut Vec<String>, name: &str) -> Result<Option<String>, String> {
+    let Some(index) = arguments.iter().position(|argument| argument == name) else {
+        return Ok(None);
+    };
+    arguments.remove(index);
+    match index < arguments.len() {
+        true => Ok(Some(arguments.remove(index))),
+        false => Err(format!("{name} needs a value")),
+    }
+}

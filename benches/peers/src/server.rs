@@ -1,0 +1,5 @@
+//! The server rows.
+
+use crate::report::Group;
+
+pub(crate) const GROUPS: &[Group] = &[];

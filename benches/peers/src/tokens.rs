@@ -1,0 +1,148 @@
+//! Making, entering and cancelling tokens.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use hardstop::{Token, check};
+use tokio_util::sync::CancellationToken;
+
+use crate::measure::{FAR, heap_bytes, micros, nanos_per, on_two_cores};
+use crate::report::{Group, Target, compare, metric, versioned};
+use crate::scopes::{poll_once, runtime};
+
+pub(crate) const GROUPS: &[Group] = &[
+    ("token-memory", memory),
+    ("token-shared", shared),
+    ("token-cancel", cancel),
+];
+
+const MILLION: usize = 1_000_000;
+
+fn memory() {
+    fn bytes_each<T>(make: impl Fn() -> T) -> f64 {
+        let before = heap_bytes();
+        let all: Vec<T> = (0..MILLION).map(|_| make()).collect();
+        (heap_bytes() - before) as f64 / black_box(&all).len() as f64
+    }
+    let (root, runtime) = (Token::root(), runtime());
+    let _context = runtime.enter();
+    let sleep = || {
+        let mut sleep = Box::pin(tokio::time::sleep(FAR));
+        poll_once(sleep.as_mut());
+        sleep
+    };
+    let row = metric(
+        "Heap per pending token with its handle, at 1,000,000",
+        "B",
+        Target::Times(1.0),
+    );
+    let peer = versioned("tokio") + ", boxed `Sleep`";
+    compare(
+        row,
+        &peer,
+        1,
+        || bytes_each(|| root.child_with_timeout(FAR)),
+        || bytes_each(sleep),
+    );
+}
+
+fn shared() {
+    const CALLS: usize = 200_000;
+    let (root, theirs) = (Token::root(), CancellationToken::new());
+    let peer_name = versioned("tokio-util") + ", `child_token`";
+    let peer = || {
+        nanos_per(CALLS, || {
+            assert!(!black_box(theirs.child_token()).is_cancelled())
+        })
+    };
+    let child = || nanos_per(CALLS, || black_box(root.child()).check().unwrap());
+    let inherit = || root.run(|| nanos_per(CALLS, || black_box(Token::inherit()).check().unwrap()));
+    let run = || nanos_per(CALLS, || root.run(check).unwrap());
+    let child_run = || nanos_per(CALLS, || root.child().run(check).unwrap());
+    let timed = || {
+        nanos_per(CALLS, || {
+            black_box(root.child_with_timeout(FAR)).check().unwrap()
+        })
+    };
+    let rows: [(&str, &(dyn Fn() -> f64 + Sync), Target); 5] = [
+        ("`child` and a check", &child, Target::Times(2.0)),
+        ("`inherit` and a check", &inherit, Target::Times(2.0)),
+        ("`run` and a check", &run, Target::Times(2.0)),
+        ("`child`, `run` and a check", &child_run, Target::None),
+        ("`child_with_timeout` and a check", &timed, Target::None),
+    ];
+    for (work, ours, target) in rows {
+        compare(metric(work, "ns", Target::None), &peer_name, 9, ours, peer);
+        let work = format!("{work}, two threads on one parent");
+        compare(
+            metric(&work, "ns", target),
+            &peer_name,
+            9,
+            || on_two_cores(ours),
+            || on_two_cores(peer),
+        );
+    }
+}
+
+fn cancel() {
+    let millis = |work: &dyn Fn()| {
+        let start = Instant::now();
+        work();
+        micros(start.elapsed()) / 1e3
+    };
+    let ours = || {
+        let root = Token::root();
+        let children: Vec<Token> = (0..MILLION).map(|_| root.child()).collect();
+        let mut waits: Vec<_> = children
+            .iter()
+            .map(|child| Box::pin(child.stopped()))
+            .collect();
+        waits.iter_mut().for_each(|wait| poll_once(wait.as_mut()));
+        millis(&|| {
+            root.cancel();
+            assert!(children.iter().all(Token::is_stopped));
+        })
+    };
+    let peer = || {
+        let root = CancellationToken::new();
+        let children: Vec<CancellationToken> = (0..MILLION).map(|_| root.child_token()).collect();
+        let mut waits: Vec<_> = children
+            .iter()
+            .map(|child| Box::pin(child.cancelled()))
+            .collect();
+        waits.iter_mut().for_each(|wait| poll_once(wait.as_mut()));
+        millis(&|| {
+            root.cancel();
+            assert!(children.iter().all(CancellationToken::is_cancelled));
+        })
+    };
+    let row = metric(
+        "Cancel 1,000,000 children that each have a waiter",
+        "ms",
+        Target::None,
+    );
+    compare(row, &versioned("tokio-util"), 3, ours, peer);
+
+    let ours = || {
+        let root = Token::root();
+        let children: Vec<Token> = (0..MILLION).map(|_| root.child()).collect();
+        millis(&|| {
+            root.cancel();
+            assert!(children.iter().all(Token::is_stopped));
+        })
+    };
+    let peer = || {
+        let root = CancellationToken::new();
+        let children: Vec<CancellationToken> = (0..MILLION).map(|_| root.child_token()).collect();
+        millis(&|| {
+            root.cancel();
+            assert!(children.iter().all(CancellationToken::is_cancelled));
+        })
+    };
+    let row = metric(
+        "Cancel 1,000,000 children and see each stopped",
+        "ms",
+        Target::None,
+    );
+    compare(row, &versioned("tokio-util"), 3, ours, peer);
+}
