@@ -1,1 +1,106 @@
-//! Sub-tasks that inherit the current scope.
+//! Sub-tasks that inherit the current scope, may borrow, and have ended on return.
+//!
+//! Stopping is cooperative: a sub-task ends at its next [`check`](crate::check) or blocking call of
+//! this crate, and the caller waits for that. For work that cannot be stopped, use a
+//! [`Pool`](crate::Pool).
+
+pub(crate) mod contest;
+mod crew;
+mod scoped;
+
+use crate::error::Error;
+use crate::primitives::Mutex;
+use crate::scope::look;
+use crew::{Ending, Step};
+
+pub use scoped::{Scope, scope};
+
+/// Maps `items` on up to `max_threads` threads, and keeps their order.
+///
+/// The calling thread is one of them, and the others are started for this call, so nested calls
+/// cannot deadlock. Items start in order. The iterator stays on the calling thread, and is read at
+/// most 1,024 items ahead; if it runs further ahead than that, the calling thread only feeds the
+/// others, and a new thread takes its place.
+///
+/// # Errors
+///
+/// The first error of `work`, which cancels the running items and skips the rest. The cause, if the
+/// scope had stopped on entry, or its stop left an item undone.
+///
+/// # Panics
+///
+/// If `max_threads` is zero. A panic in `work` cancels the rest, and resumes in the caller once they
+/// have ended.
+///
+/// ```
+/// use hardstop::{Error, thread, with_timeout};
+/// use std::time::Duration;
+///
+/// let words = ["one", "three"];
+/// let lengths = with_timeout(Duration::from_secs(5), || {
+///     thread::try_map(&words, 4, |word| hardstop::check().map(|()| word.len()))
+/// })?;
+/// assert_eq!(lengths, [3, 5]);
+/// # Ok::<(), Error>(())
+/// ```
+#[track_caller]
+pub fn try_map<I: Send, T: Send, E: From<Error> + Send>(
+    items: impl IntoIterator<Item = I>,
+    max_threads: usize,
+    work: impl Fn(I) -> Result<T, E> + Sync,
+) -> Result<Vec<T>, E> {
+    let step = |item| work(item).map_or_else(Step::Decide, Step::Keep);
+    match crew::run(items, max_threads, step)? {
+        Ending::Decided(error) => Err(error),
+        Ending::Exhausted(values) => Ok(values),
+    }
+}
+
+/// Tries `items` on up to `max_threads` threads, and returns the first success.
+///
+/// That success cancels the running items and skips the rest. It does not cancel the scope that the
+/// winner ran in, so a token or response body in its value stays live. `None` means that there were
+/// no items. Threads and the iterator are used as in [`try_map`].
+///
+/// # Errors
+///
+/// The cause, if the scope stops before any item succeeds. Otherwise, if every item fails, the
+/// error that came first.
+///
+/// # Panics
+///
+/// As for [`try_map`].
+///
+/// ```
+/// use hardstop::{Error, sleep, thread};
+/// use std::time::Duration;
+///
+/// let mirrors = [("far", 3_600_000), ("near", 1)];
+/// let first = thread::race(mirrors, 2, |(name, millis)| {
+///     sleep(Duration::from_millis(millis)).map(|()| name)
+/// })?;
+/// assert_eq!(first, Some("near"));
+/// # Ok::<(), Error>(())
+/// ```
+#[track_caller]
+pub fn race<I: Send, T: Send, E: From<Error> + Send>(
+    items: impl IntoIterator<Item = I>,
+    max_threads: usize,
+    work: impl Fn(I) -> Result<T, E> + Sync,
+) -> Result<Option<T>, E> {
+    let first_error = Mutex::new(None);
+    let step = |item| match work(item) {
+        Ok(value) => Step::Decide(value),
+        Err(error) => {
+            crew::keep_first(&first_error, error);
+            Step::<(), T>::Skip
+        }
+    };
+    match crew::run(items, max_threads, step)? {
+        Ending::Decided(value) => Ok(Some(value)),
+        Ending::Exhausted(_) => {
+            look()?;
+            first_error.lock().take().map_or(Ok(None), Err)
+        }
+    }
+}
