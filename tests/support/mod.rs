@@ -126,10 +126,19 @@ pub fn in_own_process(body: impl FnOnce()) {
     }
     let name = thread::current().name().unwrap().to_owned();
     let mut command = Command::new(env::current_exe().unwrap());
-    command.args([&name, "--exact", "--nocapture"]).env(MARK, "1");
-    let Output { status, stdout, stderr } = command.output().unwrap();
+    command
+        .args([&name, "--exact", "--nocapture"])
+        .env(MARK, "1");
+    let Output {
+        status,
+        stdout,
+        stderr,
+    } = command.output().unwrap();
     let report = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();
-    assert!(status.success() && report.contains(" 1 passed"), "{status}\n{report}");
+    assert!(
+        status.success() && report.contains(" 1 passed"),
+        "{status}\n{report}"
+    );
 }
 
 /// The names of this process's threads, cut to the kernel's 15 bytes. Linux only.
@@ -138,7 +147,10 @@ pub fn thread_names() -> Vec<String> {
     let name = |task: io::Result<std::fs::DirEntry>| {
         std::fs::read_to_string(task.ok()?.path().join("comm")).ok()
     };
-    tasks.filter_map(name).map(|name| name.trim().to_owned()).collect()
+    tasks
+        .filter_map(name)
+        .map(|name| name.trim().to_owned())
+        .collect()
 }
 
 /// How many descriptors this process has open. Linux only.
@@ -171,5 +183,9 @@ pub fn logged(text: &str) -> Vec<String> {
         log::set_max_level(log::LevelFilter::Debug);
     });
     let lines = RECORDER.0.lock().unwrap();
-    lines.iter().filter(|line| line.contains(text)).cloned().collect()
+    lines
+        .iter()
+        .filter(|line| line.contains(text))
+        .cloned()
+        .collect()
 }

@@ -1,0 +1,70 @@
+//! Five ways that work ends on time: `cargo run --example tour`.
+
+use std::error::Error;
+use std::io::{Read, Write};
+use std::net::TcpListener;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use hardstop::net::TcpStream;
+use hardstop::{Pool, Token, check, with_timeout};
+
+const BUDGET: Duration = Duration::from_millis(100);
+
+type Outcome = Result<(), Box<dyn Error>>;
+
+fn main() {
+    let pool = Pool::new(1);
+    show("A busy loop", busy_loop);
+    show("A dribbling peer", dribbling_peer);
+    show("A cancel from another thread", cancel);
+    show("A stuck call", || stuck_call(&pool));
+    show("A full pool", || stuck_call(&pool));
+}
+
+fn show(title: &str, step: impl FnOnce() -> Outcome) {
+    let start = Instant::now();
+    let error = step().expect_err("only a stop ends each step");
+    let millis = start.elapsed().as_secs_f64() * 1e3;
+    println!("{title:<29} {millis:>6.1} ms  {error}");
+}
+
+fn busy_loop() -> Outcome {
+    with_timeout(BUDGET, || {
+        loop {
+            check()?;
+        }
+    })
+}
+
+/// A byte every 10 ms defeats a per-read timeout, but not a deadline.
+fn dribbling_peer() -> Outcome {
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let address = listener.local_addr()?;
+    thread::spawn(move || -> std::io::Result<()> {
+        let (mut peer, _) = listener.accept()?;
+        loop {
+            peer.write_all(b".")?;
+            thread::sleep(Duration::from_millis(10));
+        }
+    });
+    with_timeout(BUDGET, || {
+        TcpStream::connect(address)?.read_to_end(&mut Vec::new())
+    })?;
+    Ok(())
+}
+
+fn cancel() -> Outcome {
+    let token = Token::root();
+    let canceller = token.clone();
+    thread::spawn(move || {
+        thread::sleep(BUDGET / 2);
+        canceller.cancel_with("the user pressed stop");
+    });
+    Ok(token.run(|| hardstop::sleep(Duration::MAX))?)
+}
+
+/// std's sleep stands for foreign code: nothing can wake it. It keeps the pool's only helper.
+fn stuck_call(pool: &Pool) -> Outcome {
+    Ok(pool.call(BUDGET, || thread::sleep(Duration::MAX))?)
+}
