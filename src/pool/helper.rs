@@ -102,16 +102,16 @@ impl Helper {
                     job.ticket().token.stop(refusal);
                     Some(Letter::Job(job))
                 }
-                Next::Idle { is_quiet } => self.idle(is_quiet),
+                Next::Idle => self.idle(),
                 Next::Exit => None,
             };
         }
     }
 
-    fn idle(&self, is_quiet: bool) -> Option<Letter> {
-        if is_quiet {
-            self.spinner.spin(|| self.mailbox.has_letter.load(Relaxed));
-        }
+    fn idle(&self) -> Option<Letter> {
+        self.spinner.spin(&self.pool.contention, || {
+            self.mailbox.has_letter.load(Relaxed)
+        });
         match self
             .mailbox
             .receive(|| now().plus(self.pool.options.idle_timeout))

@@ -14,12 +14,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use crossbeam_utils::CachePadded;
 use slab::Slab;
 
 use super::helper::{self, Letter, Mailbox};
 use super::job::{Job, Status, Ticket};
 use super::keys::Keys;
-use super::spin::Spinner;
+use super::spin::{Contention, Spinner};
 use super::{PoolBuilder, PoolStats};
 use crate::error::{Error, Resource};
 use crate::primitives::{Condvar, Mutex, MutexGuard, Time, now, tuning};
@@ -30,7 +31,9 @@ const RETURN_GRACE: Duration = tuning(Duration::from_millis(1));
 pub(super) struct Shared {
     pub(super) options: PoolBuilder,
     pub(super) caller_spinner: Spinner,
-    state: Mutex<State>,
+    pub(super) contention: Contention,
+    /// Padded, so that reading the fields above does not fetch a line that every call writes.
+    state: CachePadded<Mutex<State>>,
     vacancy: Condvar,
 }
 
@@ -61,9 +64,7 @@ pub(super) enum Next {
     Run(Arc<dyn Job>),
     /// Its key became stuck while it was queued.
     Refuse(Arc<dyn Job>, Error),
-    Idle {
-        is_quiet: bool,
-    },
+    Idle,
     Exit,
 }
 
@@ -72,12 +73,13 @@ impl Shared {
         Shared {
             options,
             caller_spinner: Spinner::default(),
-            state: Mutex::default(),
+            contention: Contention::default(),
+            state: CachePadded::default(),
             vacancy: Condvar::default(),
         }
     }
 
-    /// Hands `job` to a helper or queues it. `Ok(true)` if its result is worth spinning for.
+    /// Hands `job` to a helper or queues it. `Ok(true)` if the helper was awake.
     pub(super) fn submit(self: &Arc<Self>, job: Arc<dyn Job>) -> Result<bool, Error> {
         let live = job.ticket().token.check();
         let mut state = self.state.lock();
@@ -92,9 +94,8 @@ impl Shared {
             return Ok(false);
         };
         let mailbox = state.assign(seat, &job).mailbox.clone();
-        let is_quiet = state.is_quiet();
         drop(state);
-        Ok(mailbox.deliver(Letter::Job(job)) && is_quiet)
+        Ok(mailbox.deliver(Letter::Job(job)))
     }
 
     /// Finds a seat, or with `None` a place in the queue, once the pool has proved truly full.
@@ -189,10 +190,9 @@ impl Shared {
             state.seats.remove(seat);
             return Next::Exit;
         }
-        let is_quiet = state.is_quiet();
         state.seats[seat].job = None;
         state.idle.push_back(seat);
-        Next::Idle { is_quiet }
+        Next::Idle
     }
 
     /// Gives up an idle seat. `false` if it has just been taken, so that a letter is on its way.
@@ -282,7 +282,7 @@ impl Shared {
         let state = self.state.lock();
         PoolStats {
             threads: state.seats.len(),
-            busy: state.busy(),
+            busy: state.seats.len() - state.idle.len(),
             queued: state.queue.len(),
             ..state.stats
         }
@@ -290,15 +290,6 @@ impl Shared {
 }
 
 impl State {
-    fn busy(&self) -> usize {
-        self.seats.len() - self.idle.len()
-    }
-
-    /// Whether every helper at work, and its caller, can have a core to itself.
-    fn is_quiet(&self) -> bool {
-        Spinner::has_cores_for(2 * (self.busy() - self.stats.stuck))
-    }
-
     fn assign(&mut self, seat: usize, job: &Arc<dyn Job>) -> &Seat {
         let seat = &mut self.seats[seat];
         seat.job = Some(job.clone());

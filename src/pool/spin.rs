@@ -1,25 +1,34 @@
-//! Spinning before sleeping, for as long as it pays.
+//! Staying awake for a moment before sleeping, for as long as that pays.
 //!
-//! A spin saves two trips through the kernel when the other thread is running on another core. When
-//! it is not, the spin only keeps it waiting. Cores can be taken away at any time, so each failed
-//! spin doubles the number of waits that go straight to sleep.
+//! A hand-off between threads that are both awake saves two trips through the futex. The waiter
+//! yields and never spins blindly: on a shared core that lets the other thread run, and among many
+//! callers it keeps one pair from holding the cores for a whole time slice.
+//!
+//! It stops paying in two ways. If calls are slow or far apart, spins come up empty, and [`Spinner`]
+//! skips ever more of them. If unrelated threads keep the cores busy, a yield gives away a whole
+//! time slice, and [`Contention`] stops the pool from spinning for a while.
+//!
+//! All of this state is a hint, so an update that is lost to a race does no harm.
 
-use std::num::NonZero;
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicU32, Ordering::Relaxed};
+use std::thread;
 use std::time::Duration;
-use std::{hint, thread};
 
-use crate::primitives::{now, tuning};
+use crate::primitives::{Time, now, tuning};
 
 const SPIN: Duration = tuning(Duration::from_micros(20));
-const SPINS_PER_CLOCK_READ: usize = 16;
+/// On a crowded core, one yield can outlast `SPIN` without the other thread having had its turn.
+const MIN_YIELDS: u32 = 4;
 const MAX_SKIPS: u32 = 256;
 
-static CORES: LazyLock<usize> =
-    LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
+/// A spin that took this long gave a time slice away.
+const LOST_SLICE: Duration = Duration::from_micros(500);
+/// Lost time is paid for with this many times as long a pause.
+const PAUSE_FACTOR: u32 = 32;
+const MAX_PAUSE: Duration = Duration::from_secs(1);
+/// A pause is forgiven up to this, so that one hiccup on an idle machine does not cause one.
+const CREDIT: Duration = Duration::from_millis(200);
 
-/// The counts are hints, so an update that is lost to a race does no harm.
 #[derive(Default)]
 pub(super) struct Spinner {
     skips_left: AtomicU32,
@@ -27,13 +36,8 @@ pub(super) struct Spinner {
 }
 
 impl Spinner {
-    pub(super) fn has_cores_for(threads: usize) -> bool {
-        threads <= *CORES
-    }
-
     /// Says whether `ready` came to hold.
-    #[inline]
-    pub(super) fn spin(&self, ready: impl Fn() -> bool) -> bool {
+    pub(super) fn spin(&self, contention: &Contention, ready: impl Fn() -> bool) -> bool {
         if SPIN.is_zero() {
             return false;
         }
@@ -41,25 +45,52 @@ impl Spinner {
             self.skips_left.store(skips, Relaxed);
             return false;
         }
-        let penalty = self.penalty.load(Relaxed);
-        let mut until = None;
-        loop {
-            for _ in 0..SPINS_PER_CLOCK_READ {
-                if ready() {
-                    if penalty > 0 {
-                        self.penalty.store(penalty / 2, Relaxed);
-                    }
-                    return true;
-                }
-                hint::spin_loop();
-            }
+        let start = now();
+        if contention.is_paused(start) {
+            return false;
+        }
+        let mut yields = 0;
+        while !ready() {
+            thread::yield_now();
+            yields += 1;
             let now = now();
-            if now >= *until.get_or_insert(now.plus(SPIN)) {
+            if now.since(start) >= LOST_SLICE {
+                contention.record(start, now);
+                return ready();
+            }
+            if now.since(start) >= SPIN && yields >= MIN_YIELDS && !ready() {
+                let penalty = self.penalty.load(Relaxed);
                 self.skips_left.store(penalty, Relaxed);
                 self.penalty
                     .store((penalty * 2 + 1).min(MAX_SKIPS), Relaxed);
                 return false;
             }
         }
+        if let penalty @ 1.. = self.penalty.load(Relaxed) {
+            self.penalty.store(penalty / 2, Relaxed);
+        }
+        true
+    }
+}
+
+/// Shared by a whole pool, because threads that yield among threads that sleep are starved by them.
+#[derive(Default)]
+pub(super) struct Contention {
+    paid_at: AtomicI64,
+    last_loss: AtomicI64,
+}
+
+impl Contention {
+    fn is_paused(&self, now: Time) -> bool {
+        now.plus(CREDIT) < Time(self.paid_at.load(Relaxed))
+    }
+
+    fn record(&self, from: Time, to: Time) {
+        // One stall holds up every spinner, and counts once.
+        let from = from.max(Time(self.last_loss.fetch_max(to.0, Relaxed)));
+        let pause = to.since(from).saturating_mul(PAUSE_FACTOR);
+        let paid_at = Time(self.paid_at.load(Relaxed)).max(to).plus(pause);
+        self.paid_at
+            .store(paid_at.min(to.plus(MAX_PAUSE)).0, Relaxed);
     }
 }

@@ -121,7 +121,11 @@ impl<T> Task<T> {
     }
 
     fn spin(&self) -> bool {
-        self.is_worth_spinning && self.pool.caller_spinner.spin(|| self.is_finished())
+        self.is_worth_spinning
+            && self
+                .pool
+                .caller_spinner
+                .spin(&self.pool.contention, || self.is_finished())
     }
 
     /// For a job that has finished or whose token has stopped. `Ok` if there is something to take.

@@ -6,8 +6,8 @@
 //!
 //! Invariants:
 //! 1. The current scope is the top entry's node, tightened by `limit` if that is earlier.
-//! 2. If the current scope has stopped, the flag is raised or about to be: the top node lists the
-//!    flag as a watcher, and the slot covers a pending deadline.
+//! 2. While the flag is down, the top node lists it as a watcher and the slot covers a pending
+//!    deadline. Entering a node only raises the flag, so work that never checks never registers.
 //! 3. Leaving an entry raises the flag, because a look inside it restored 2 only for that entry.
 //! 4. `stack` is never borrowed while a stop spreads, since that may call a waker.
 
@@ -51,7 +51,7 @@ pub(super) struct Current {
 struct Entry {
     /// `None` for a shield.
     node: Option<Arc<Node>>,
-    /// Where the node lists the flag, unless it had already stopped.
+    /// Where the node lists the flag. `None` until the first look, and if it had stopped by then.
     place: Option<usize>,
 }
 
@@ -230,6 +230,7 @@ impl Current {
 
     pub(super) fn look_at(&self, now: Time) -> Result<(), Error> {
         self.slot.lower();
+        self.watch_top();
         let deadline = self.deadline();
         if now < deadline && self.is_pending() && !self.slot.covers(deadline) {
             self.file(deadline);
@@ -237,7 +238,7 @@ impl Current {
         if now < deadline && self.with_top(|top| top.is_live()).unwrap_or(true) {
             return Ok(());
         }
-        self.slot.flag.raise();
+        self.slot.raise();
         self.node().map_or(Ok(()), |node| node.look_at(now))
     }
 
@@ -251,23 +252,37 @@ impl Current {
     }
 
     fn push(&self, node: Option<Arc<Node>>) {
-        let place = node.as_ref().and_then(|node| self.watch(node));
+        let place = node.as_ref().and_then(|node| self.place_kept_in(node));
+        if node
+            .as_ref()
+            .is_some_and(|node| place.is_none() || !node.is_live())
+        {
+            self.slot.raise();
+        }
         self.stack.borrow_mut().push(Entry { node, place });
         self.stack_changed();
     }
 
-    fn watch(&self, node: &Arc<Node>) -> Option<usize> {
-        let place = match self.last_left.take() {
-            Some((last, place)) if node.is(&last) => Some(place),
-            other => {
-                self.last_left.set(other);
-                node.watch(Watcher::Thread(self.slot.flag.clone())).ok()
-            }
+    fn place_kept_in(&self, node: &Node) -> Option<usize> {
+        let mut last_left = self.last_left.take();
+        let kept = last_left.take_if(|(last, _)| node.is(last));
+        self.last_left.set(last_left);
+        kept.map(|(_, place)| place)
+    }
+
+    fn watch_top(&self) {
+        let stack = self.stack.borrow();
+        let Some(Entry {
+            node: Some(node),
+            place: None,
+        }) = stack.last()
+        else {
+            return;
         };
-        if !node.is_live() {
-            self.slot.flag.raise();
-        }
-        place
+        let (node, top) = (node.clone(), stack.len() - 1);
+        drop(stack);
+        let place = node.watch(Watcher::Thread(self.slot.flag.clone()));
+        self.stack.borrow_mut()[top].place = place.ok();
     }
 
     /// Pops the entries above `depth`, and restores `limit`.
@@ -285,7 +300,7 @@ impl Current {
         }
         self.limit.set(limit);
         if self.may_stop() {
-            self.slot.flag.raise();
+            self.slot.raise();
         }
     }
 

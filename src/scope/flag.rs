@@ -63,6 +63,13 @@ impl Slot {
         self.flag.0.load(Relaxed) & TIMER != 0
     }
 
+    pub(super) fn raise(&self) {
+        // Only the owner lowers it, so a flag that reads as raised stays so.
+        if !self.is_raised() {
+            self.flag.raise();
+        }
+    }
+
     /// Call this before looking: a stop that comes after it raises the flag again.
     pub(super) fn lower(&self) {
         if self.is_raised() && self.flag.0.swap(0, Acquire) & TIMER != 0 {
