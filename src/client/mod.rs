@@ -1,1 +1,136 @@
-//! A `ureq` agent that obeys the current scope.
+//! An ordinary [`ureq::Agent`] whose requests obey the current scope.
+
+mod budget;
+mod head;
+mod tls;
+mod transport;
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+pub use ureq;
+use ureq::Agent;
+use ureq::config::Config;
+
+use crate::net::Resolver;
+pub use budget::send_grpc_timeout;
+#[cfg(feature = "fetch")]
+pub(crate) use head::restore_hidden_headers;
+
+/// An agent whose every request obeys the current scope: the name lookup, connect, TLS, upload,
+/// redirects and body. No request starts a thread of its own.
+///
+/// [`Error::find`](crate::Error::find) gives the stop behind a `ureq::Error`. A body stays bound by
+/// the scope that sent its request, wherever and whenever it is read.
+///
+/// `config` applies as it does to any agent, its own timeouts included, with these differences:
+///
+/// - TLS is always rustls. It trusts the platform's roots unless `config` lists its own.
+/// - A SOCKS proxy is refused, because its socket would escape the deadline.
+/// - A body that ends in a reset, or without TLS's close notice, is an error unless its length
+///   shows it to be complete.
+/// - A `GET`, `HEAD`, `OPTIONS` or `TRACE` is sent once more if the server closes a reused
+///   connection without answering.
+/// - A folded header, or a space before a header's colon, is accepted.
+///
+/// ```
+/// use hardstop::client::{self, ureq::config::Config};
+/// use hardstop::{Error, with_timeout};
+/// use std::time::Duration;
+///
+/// let silent = std::net::TcpListener::bind("127.0.0.1:0")?;
+/// let url = format!("http://{}/", silent.local_addr()?);
+///
+/// let agent = client::agent(Config::builder().proxy(None).build());
+/// let error = with_timeout(Duration::from_millis(20), || agent.get(&url).call()).unwrap_err();
+/// assert!(matches!(Error::find(&error), Some(Error::Timeout(_))));
+/// # Ok::<(), std::io::Error>(())
+/// ```
+pub fn agent(config: Config) -> Agent {
+    Builder::new(config).build()
+}
+
+/// An [`agent`] with options that ureq's `Config` has no place for.
+///
+/// ```
+/// use hardstop::client::{Builder, RefusedAddress, ureq};
+/// use hardstop::net::Resolver;
+///
+/// let agent = Builder::new(ureq::Agent::config_builder().proxy(None).build())
+///     .resolver(Resolver::new(|_name| Ok(vec![[127, 0, 0, 1].into()])))
+///     .allow_address(|address| !address.is_loopback())
+///     .build();
+/// let result = agent.get("http://intranet.test/").call();
+/// assert!(matches!(result, Err(ureq::Error::Other(error)) if error.is::<RefusedAddress>()));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    config: Config,
+    options: Options,
+}
+
+#[derive(Clone, Debug)]
+struct Options {
+    resolver: Resolver,
+    idle_timeout: Option<Duration>,
+    allow_address: fn(IpAddr) -> bool,
+    hide_headers: bool,
+}
+
+impl Builder {
+    /// Starts from what [`agent`] would make of `config`.
+    pub fn new(config: Config) -> Builder {
+        let options = Options {
+            resolver: Resolver::system(),
+            idle_timeout: None,
+            allow_address: |_| true,
+            hide_headers: false,
+        };
+        Builder { config, options }
+    }
+
+    /// How names are looked up. The default is the system's resolver.
+    pub fn resolver(mut self, resolver: Resolver) -> Builder {
+        self.options.resolver = resolver;
+        self
+    }
+
+    /// Fails a request once its connection has waited this long with no byte moving. It is off by
+    /// default. See [`TcpStream::set_idle_timeout`](crate::net::TcpStream::set_idle_timeout).
+    pub fn idle_timeout(mut self, timeout: Duration) -> Builder {
+        self.options.idle_timeout = Some(timeout);
+        self
+    }
+
+    /// Connects only to addresses that pass `rule`. If a host has none, the request fails with a
+    /// [`RefusedAddress`] inside `ureq::Error::Other`.
+    ///
+    /// The rule sees the very addresses that are dialled, on every redirect. It does not apply to a
+    /// proxy, nor to the hosts that are reached through one.
+    pub fn allow_address(mut self, rule: fn(IpAddr) -> bool) -> Builder {
+        self.options.allow_address = rule;
+        self
+    }
+
+    /// Keeps ureq's optional features from acting on a response. See [`restore_hidden_headers`].
+    #[cfg(feature = "fetch")]
+    pub(crate) fn hide_headers(mut self) -> Builder {
+        self.options.hide_headers = true;
+        self
+    }
+
+    /// Makes the agent.
+    pub fn build(self) -> Agent {
+        transport::agent(self.config, self.options)
+    }
+}
+
+/// Every address of a host failed the rule of [`Builder::allow_address`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("connecting to {address} is not allowed")]
+#[non_exhaustive]
+pub struct RefusedAddress {
+    /// The first of them.
+    pub address: IpAddr,
+}
