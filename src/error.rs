@@ -165,6 +165,7 @@ pub(crate) enum Resource {
     Helpers,
     CallsForKey,
     StuckForKey,
+    Lookups,
     Thread(io::ErrorKind),
     Watchdog(io::ErrorKind),
 }
@@ -190,6 +191,7 @@ impl fmt::Display for Saturated {
                 f,
                 "too many helpers are stuck on this key (max_stuck_per_key is {limit})"
             ),
+            Resource::Lookups => write!(f, "{limit} other names are being looked up"),
             Resource::Thread(kind) => write!(
                 f,
                 "the system refused a new thread, with {limit} running ({kind})"

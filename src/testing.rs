@@ -4,7 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::scope::Token;
+use crate::error::Error;
+use crate::primitives::Time;
+use crate::scope::{self, Token};
 use crate::watchdog::{self, ManualClock};
 
 /// A clock that moves only when you [`advance`](Clock::advance) it.
@@ -44,6 +46,33 @@ impl Clock {
     /// Moves the clock, and returns once every scope that is now due has stopped.
     pub fn advance(&self, duration: Duration) {
         self.0.advance(duration);
+    }
+
+    /// Blocks until at least `count` threads are in [`sleep`](crate::sleep) on this clock.
+    ///
+    /// A sleep counts from the time at which it begins, so wait for it before you advance. One that
+    /// is over, or whose scope has stopped, no longer counts, even if its thread has yet to wake.
+    ///
+    /// # Errors
+    ///
+    /// The cause, if the current scope stops. That is the way to bound this wait in real time.
+    ///
+    /// ```
+    /// use hardstop::{sleep, testing::Clock};
+    /// use std::{thread, time::Duration};
+    ///
+    /// let (clock, hour) = (Clock::new(), Duration::from_secs(3600));
+    /// thread::scope(|threads| {
+    ///     let sleeper = threads.spawn(|| clock.run(|| sleep(hour)));
+    ///     clock.wait_for_sleepers(1)?;
+    ///     clock.advance(hour);
+    ///     sleeper.join().unwrap()
+    /// })?;
+    /// # Ok::<(), hardstop::Error>(())
+    /// ```
+    pub fn wait_for_sleepers(&self, count: usize) -> Result<(), Error> {
+        let sleepers = &self.0.sleepers;
+        scope::block_on(&sleepers.arrived, Time::NEVER, || sleepers.count() >= count)
     }
 
     /// Runs `work` in a fresh scope on this clock, in place of the current scope.

@@ -249,6 +249,26 @@ fn work_that_expires_in_the_queue_never_starts_and_frees_its_place() {
 }
 
 #[test]
+fn a_stopped_task_anywhere_in_the_queue_makes_room() {
+    let (pool, gate) = (
+        Pool::builder().max_threads(1).queue(2).build(),
+        Gate::default(),
+    );
+    let token = Token::root();
+    pool.spawn(gate.work()).unwrap().detach();
+    pool.spawn(|| ()).unwrap().detach();
+    token
+        .run(|| pool.spawn(|| unreachable!()))
+        .unwrap()
+        .detach();
+    saturated(pool.spawn(|| ()));
+    token.cancel();
+    let task = pool.spawn(|| 7).unwrap();
+    gate.open();
+    assert_eq!(task.join(), Ok(7));
+}
+
+#[test]
 fn a_queued_call_is_refused_if_its_key_has_become_stuck() {
     let pool = Pool::builder()
         .max_threads(2)

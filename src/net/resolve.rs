@@ -14,6 +14,7 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::{fmt, io};
 
+use crate::error::{Error, Resource};
 use crate::pool::Pool;
 use crate::primitives::{Global, Mutex, Signal, Time};
 use crate::scope;
@@ -99,7 +100,8 @@ impl Resolver {
             .name("hardstop-dns");
         Resolver(Arc::new(Shared {
             look_up,
-            pool: pool.build(),
+            // A lookup ends just before its helper is idle. The queue only bridges that moment.
+            pool: pool.queue(MAX_LOOKUPS).build(),
             running: Mutex::default(),
         }))
     }
@@ -123,7 +125,7 @@ impl Resolver {
             let message = format!("a host name has 1 to {MAX_NAME} bytes, not {}", host.len());
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
-        let lookup = self.join_or_start(host.to_ascii_lowercase());
+        let lookup = self.join_or_start(host.to_ascii_lowercase())?;
         scope::block_on(&lookup.ended, Time::NEVER, || {
             lookup.outcome.lock().is_some()
         })?;
@@ -138,10 +140,13 @@ impl Resolver {
         Ok(addresses)
     }
 
-    fn join_or_start(&self, host: String) -> Arc<Lookup> {
+    fn join_or_start(&self, host: String) -> Result<Arc<Lookup>, Error> {
         let mut running = self.0.running.lock();
         if let Some(lookup) = running.get(&host) {
-            return lookup.clone();
+            return Ok(lookup.clone());
+        }
+        if running.len() == MAX_LOOKUPS {
+            return Err(Error::saturated(Resource::Lookups, MAX_LOOKUPS));
         }
         let lookup = Arc::new(Lookup::default());
         running.insert(host.clone(), lookup.clone());
@@ -152,7 +157,7 @@ impl Resolver {
             Ok(task) => task.detach(),
             Err(refusal) => self.0.end(&host, Err(refusal.into())),
         }
-        lookup
+        Ok(lookup)
     }
 }
 

@@ -11,7 +11,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
@@ -24,6 +25,7 @@ use super::spin::{Contention, Spinner};
 use super::{PoolBuilder, PoolStats};
 use crate::error::{Error, Resource};
 use crate::primitives::{Condvar, Mutex, MutexGuard, Time, now, tuning};
+use crate::scope::Action;
 
 /// How long a helper whose work has just been stopped gets to return before it counts as taken.
 const RETURN_GRACE: Duration = tuning(Duration::from_millis(1));
@@ -35,6 +37,19 @@ pub(super) struct Shared {
     /// Padded, so that reading the fields above does not fetch a line that every call writes.
     state: CachePadded<Mutex<State>>,
     vacancy: Condvar,
+    has_stale_jobs: Arc<StaleJobs>,
+}
+
+/// Set when a job that was queued stops. A task may have nobody waiting to take it off the queue,
+/// and this spares each refusal a search for one.
+#[derive(Default)]
+struct StaleJobs(AtomicBool);
+
+impl Action for StaleJobs {
+    fn stopped(&self, _: &Error) {
+        // Release: the search that this sets off must see the stop.
+        self.0.store(true, Release);
+    }
 }
 
 #[derive(Default)]
@@ -76,6 +91,7 @@ impl Shared {
             contention: Contention::default(),
             state: CachePadded::default(),
             vacancy: Condvar::default(),
+            has_stale_jobs: Arc::default(),
         }
     }
 
@@ -90,7 +106,9 @@ impl Shared {
             state.last_queue_number += 1;
             let number = state.last_queue_number;
             job.ticket().queue_number.store(number, Relaxed);
-            state.queue.insert(number, job);
+            state.queue.insert(number, job.clone());
+            drop(state);
+            job.ticket().token.on_stop(self.has_stale_jobs.clone());
             return Ok(false);
         };
         let mailbox = state.assign(seat, &job).mailbox.clone();
@@ -113,11 +131,12 @@ impl Shared {
                 Ok(room) => return Ok(room),
                 Err(refusal) => refusal,
             };
-            if let Some((_, oldest)) = state.queue.first_key_value()
-                && !oldest.ticket().token.is_live()
-            {
-                let oldest = oldest.clone();
-                MutexGuard::unlocked(state, move || self.abandon(&*oldest));
+            if self.has_stale_jobs.0.swap(false, Acquire) {
+                let is_stale = |job: &&Arc<dyn Job>| !job.ticket().token.is_live();
+                let stale: Vec<_> = state.queue.values().filter(is_stale).cloned().collect();
+                MutexGuard::unlocked(state, || {
+                    stale.into_iter().for_each(|it| _ = self.abandon(&*it))
+                });
                 continue;
             }
             match *grace_ends.get_or_insert_with(|| state.grace_ends()) {

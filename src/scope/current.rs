@@ -152,6 +152,10 @@ impl Current {
         let limit = Limit::new(when, now, location);
         // A looser deadline needs no frame. What happens inside belongs to the enclosing scope.
         let _frame = if limit.at >= self.deadline() {
+            if limit.began_expired() {
+                // So has the enclosing deadline, though the watchdog may not have got to it.
+                let _ = look();
+            }
             None
         } else if self.slot.covers(limit.at) && !limit.began_expired() && !manual {
             Some(self.frame(limit))
@@ -233,7 +237,7 @@ impl Current {
         self.watch_top();
         let deadline = self.deadline();
         if now < deadline && self.is_pending() && !self.slot.covers(deadline) {
-            self.file(deadline);
+            self.file(deadline.min(now.plus(FIRST_FILING)));
         }
         if now < deadline && self.with_top(|top| top.is_live()).unwrap_or(true) {
             return Ok(());

@@ -131,12 +131,14 @@ impl Node {
         };
         let clock = first.clock();
         let node = Node::without_deadline(Some(first), &clock);
+        if outer_leads {
+            // First, so that an enclosing scope that has stopped keeps the cause it has reported.
+            node.attach();
+        }
         match second.watch(Watcher::Child(Arc::downgrade(&node))) {
             Ok(place) => {
                 node.links.lock().get_or_insert_default().second_parent = Some((second, place));
             }
-            // Where both have stopped, the enclosing scope keeps the cause that it has reported.
-            Err(_) if outer_leads && node.check().is_err() => {}
             Err(_) => node.follow(&second),
         }
         node

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{block_on, current};
+use super::{Token, block_on, current};
 use crate::error::Error;
 use crate::primitives::{Signal, Time};
-use crate::watchdog::{Fire, Target};
+use crate::watchdog::{Clock, Fire, Target};
 
 /// Sleeps for `duration`, or until the current scope stops.
 ///
@@ -24,9 +24,12 @@ pub fn sleep(duration: Duration) -> Result<(), Error> {
     let clock = current::with(|current| current.clock());
     let until = clock.now().plus(duration);
     let signal = Arc::new(Signal::default());
-    if !clock.is_manual() {
+    let Clock::Manual(manual) = &clock else {
         return block_on(&signal, until, || false);
-    }
+    };
+    let (token, time) = (Token::current(), manual.clone());
+    let is_asleep = move || time.now() < until && token.as_ref().is_none_or(Token::is_live);
+    let _listed = manual.sleepers.list(is_asleep);
     let target: Target = Arc::<Signal>::downgrade(&signal);
     let timer = clock.file(until, target.clone())?;
     let slept = block_on(&signal, Time::NEVER, || clock.now() >= until);

@@ -36,6 +36,14 @@ struct Walk {
     wakers: Vec<Waker>,
 }
 
+impl Walk {
+    fn settle_from(&mut self, index: usize) {
+        for (node, _) in self.spreading.drain(index..) {
+            node.state.store(SETTLED, Release);
+        }
+    }
+}
+
 impl Node {
     /// Only reads atomics, so it may be called under a lock. To report a stop, use `check`.
     #[inline]
@@ -50,6 +58,16 @@ impl Node {
             true => Ok(()),
             false => Err(self.settle().cause),
         }
+    }
+
+    /// `check().is_err()`, which needs no lock once the stop has settled.
+    #[inline]
+    pub(super) fn is_stopped(self: &Arc<Self>) -> bool {
+        let settled = |node: &Node| node.state.load(Acquire) == SETTLED;
+        !self.is_live()
+            && (settled(self)
+                || self.parent.as_deref().is_some_and(settled)
+                || self.check().is_err())
     }
 
     /// Like `check`, but it reads the clock and does not wait for the watchdog.
@@ -93,7 +111,7 @@ impl Node {
     /// Finishes and returns the stop of a node that is not live.
     #[cold]
     pub(super) fn settle(self: &Arc<Self>) -> Stop {
-        if self.recorded().is_none() {
+        if self.state.load(Relaxed) == LIVE {
             self.follow(
                 self.parent
                     .as_ref()
@@ -104,16 +122,13 @@ impl Node {
     }
 
     fn settle_recorded(self: &Arc<Self>) -> Stop {
-        let stop = self.recorded().expect("the cause precedes the state");
+        let recorded = self.links.lock().as_ref().and_then(|it| it.stop.clone());
+        let stop = recorded.expect("the cause precedes the state");
         // Acquire: a caller who skips the walk must still see the flags that the walk raised.
         if self.state.load(Acquire) != SETTLED {
             self.spread(stop.clone(), false);
         }
         stop
-    }
-
-    fn recorded(&self) -> Option<Stop> {
-        self.links.lock().as_ref()?.stop.clone()
     }
 
     /// Takes on the stop of a parent that could not push it here.
@@ -137,12 +152,13 @@ impl Node {
         let mut walk = Walk::default();
         self.mark(stop, begins_here, &mut walk);
         while let Some((child, parent)) = walk.children.pop() {
+            // All below the later entries has been visited. A joined node is reached by two paths,
+            // and unless it has settled by the second, each level of nesting doubles the walk.
+            walk.settle_from(parent + 1);
             let (parent, stop) = &walk.spreading[parent];
             child.mark(child.dated(parent, stop), false, &mut walk);
         }
-        for (node, _) in walk.spreading {
-            node.state.store(SETTLED, Release);
-        }
+        walk.settle_from(0);
         for (action, cause) in walk.actions {
             action.stopped(&cause);
         }

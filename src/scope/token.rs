@@ -133,7 +133,7 @@ impl Token {
     /// Whether [`check`](Token::check) would fail.
     #[inline]
     pub fn is_stopped(&self) -> bool {
-        self.check().is_err()
+        self.0.is_stopped()
     }
 
     /// The tightest deadline of this token and its ancestors.

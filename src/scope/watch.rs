@@ -40,6 +40,13 @@ impl Drop for Watch {
 }
 
 impl Token {
+    /// Registers `action` for as long as the token lives. If it has stopped, runs `action` now.
+    pub(crate) fn on_stop(&self, action: Arc<dyn Action>) {
+        if let Err(cause) = self.0.watch(Watcher::Action(action.clone())) {
+            action.stopped(&cause);
+        }
+    }
+
     /// Registers `action`, or fails without it if the token has stopped.
     pub(crate) fn watch(self, action: Arc<dyn Action>) -> Result<Watch, Error> {
         let place = self.0.watch(Watcher::Action(action))?;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::sleepers::Sleepers;
 use super::wheel::Wheel;
 use super::{Key, Target, fire};
 use crate::primitives::{self, Mutex, MutexGuard, Time};
@@ -9,6 +10,7 @@ use crate::primitives::{self, Mutex, MutexGuard, Time};
 pub(crate) struct ManualClock {
     start: Time,
     state: Mutex<State>,
+    pub(crate) sleepers: Sleepers,
 }
 
 struct State {
@@ -24,7 +26,11 @@ impl ManualClock {
             now: start,
             wheel: Wheel::new(),
         });
-        ManualClock { start, state }
+        ManualClock {
+            start,
+            state,
+            sleepers: Sleepers::default(),
+        }
     }
 
     pub(crate) fn now(&self) -> Time {

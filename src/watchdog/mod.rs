@@ -3,6 +3,7 @@
 mod clock;
 pub(crate) mod dispatch;
 mod manual;
+mod sleepers;
 mod thread;
 pub(crate) mod wheel;
 

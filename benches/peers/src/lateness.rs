@@ -2,17 +2,16 @@
 
 use std::io::Read;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Wake, Waker};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{hint, thread};
 
 use hardstop::net::TcpStream;
 use hardstop::{Token, with_deadline};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::measure::{median, micros, percentiles};
+use crate::measure::{among_busy_threads, median, micros, percentiles};
 use crate::report::{Group, Target, compare, compare_all, metric, versioned};
 use crate::scopes::runtime;
 use crate::streams::connected;
@@ -63,23 +62,12 @@ fn blocked_read() {
     );
     compare(row, "`poll()`", 9, ours, peer);
 
-    let done = AtomicBool::new(false);
-    thread::scope(|threads| {
-        for _ in 0..16 {
-            threads.spawn(|| {
-                while !done.load(Relaxed) {
-                    hint::black_box(());
-                }
-            });
-        }
-        let row = metric(
-            "Lateness of a blocked read among 16 busy threads, median",
-            "µs",
-            Target::None,
-        );
-        compare(row, "`poll()`", 5, ours, peer);
-        done.store(true, Relaxed);
-    });
+    let row = metric(
+        "Lateness of a blocked read among 16 busy threads, median",
+        "µs",
+        Target::None,
+    );
+    among_busy_threads(16, || compare(row, "`poll()`", 5, ours, peer));
 }
 
 /// Notes when it was woken.

@@ -1,6 +1,7 @@
 //! Clocks, percentiles and pinning.
 
 use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -39,14 +40,27 @@ pub(crate) fn on_threads<T: Send>(threads: usize, work: impl Fn() -> T + Sync) -
 
 /// The mean figure of two threads that each have a core to themselves.
 pub(crate) fn on_two_cores(work: impl Fn() -> f64 + Sync) -> f64 {
-    let next_core = std::sync::atomic::AtomicUsize::new(0);
+    let next_core = AtomicUsize::new(0);
     let pinned = Barrier::new(2);
     let figures = on_threads(2, || {
-        pin_thread(next_core.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
+        pin_thread(next_core.fetch_add(1, Relaxed));
         pinned.wait();
         work()
     });
     figures.iter().sum::<f64>() / 2.0
+}
+
+/// Runs `work` while unrelated threads compete for the cores.
+pub(crate) fn among_busy_threads(threads: usize, work: impl FnOnce() + Send) {
+    let done = AtomicBool::new(false);
+    thread::scope(|scope| {
+        for _ in 0..threads {
+            scope.spawn(|| while !std::hint::black_box(done.load(Relaxed)) {});
+        }
+        let outcome = scope.spawn(work).join();
+        done.store(true, Relaxed);
+        outcome.unwrap();
+    });
 }
 
 pub(crate) fn median(samples: Vec<f64>) -> f64 {

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use futures_lite::future;
 use hardstop::Pool;
 
-use crate::measure::{FAR, cpu_time, micros, nanos_per, on_threads, percentiles, pin_process};
+use crate::measure::{
+    FAR, among_busy_threads, cpu_time, micros, nanos_per, on_threads, percentiles, pin_process,
+};
 use crate::report::{Group, Target, compare, compare_all, metric, versioned};
 
 pub(crate) const GROUPS: &[Group] = &[
@@ -39,6 +41,10 @@ fn one_caller() {
     let peer = || nanos_per(5000, || call_blocking(nothing)) / 1e3;
     let row = metric("Helper round trip, one caller", "µs", Target::Times(10.0));
     compare(row, &blocking_name(), 15, ours, peer);
+
+    let ours = || nanos_per(5000, || pool.call(FAR, nothing).unwrap()) / 1e3;
+    let row = metric("Helper round trip among 2 busy threads", "µs", Target::None);
+    among_busy_threads(2, || compare(row, &blocking_name(), 7, ours, peer));
 }
 
 fn eight_callers() {
