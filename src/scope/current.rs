@@ -53,6 +53,8 @@ struct Entry {
     node: Option<Arc<Node>>,
     /// Where the node lists the flag. `None` until the first look, and if it had stopped by then.
     place: Option<usize>,
+    /// `false` for a pending deadline that became a node, which nobody can cancel by itself.
+    entered: bool,
 }
 
 /// Restores the enclosing scope, on return or on a panic.
@@ -125,6 +127,12 @@ impl Current {
     #[inline]
     pub(super) fn may_stop(&self) -> bool {
         self.deadline() != Time::NEVER || self.with_top(|_| ()).is_some()
+    }
+
+    pub(super) fn is_under_token(&self) -> bool {
+        let stack = self.stack.borrow();
+        let last = stack.iter().rfind(|entry| entry.entered);
+        last.is_some_and(|entry| entry.node.is_some())
     }
 
     #[inline]
@@ -204,7 +212,7 @@ impl Current {
     /// Replaces the current scope with `node`, or with none.
     pub(super) fn enter(&self, node: Option<Arc<Node>>) -> Frame<'_> {
         let frame = self.frame(node.as_ref().map_or(Limit::NONE, |node| node.limit));
-        self.push(node);
+        self.push(node, true);
         frame
     }
 
@@ -216,7 +224,7 @@ impl Current {
         }
         let clock = self.clock();
         let node = Node::with_deadline(top, &clock, self.limit.get(), clock.now());
-        self.push(Some(node.clone()));
+        self.push(Some(node.clone()), false);
         Some(node)
     }
 
@@ -255,7 +263,7 @@ impl Current {
         self.stack.borrow().last()?.node.as_ref().map(read)
     }
 
-    fn push(&self, node: Option<Arc<Node>>) {
+    fn push(&self, node: Option<Arc<Node>>, entered: bool) {
         let place = node.as_ref().and_then(|node| self.place_kept_in(node));
         if node
             .as_ref()
@@ -263,7 +271,11 @@ impl Current {
         {
             self.slot.raise();
         }
-        self.stack.borrow_mut().push(Entry { node, place });
+        self.stack.borrow_mut().push(Entry {
+            node,
+            place,
+            entered,
+        });
         self.stack_changed();
     }
 

@@ -140,3 +140,8 @@ pub fn remaining() -> Result<Option<Duration>, Error> {
 pub(crate) fn may_stop() -> bool {
     current::with(|current| current.may_stop())
 }
+
+/// `false` if only a deadline on the system's clock can stop this thread.
+pub(crate) fn is_under_token() -> bool {
+    current::with(|current| current.is_under_token())
+}
