@@ -82,5 +82,5 @@ pub use interrupt::*;
 pub use pool::{Pool, PoolBuilder, PoolStats, Task, call};
 pub use scope::{
     CancelGuard, Stats, Token, WaitForStop, check, deadline, remaining, shield, sleep, stats,
-    with_deadline, with_timeout,
+    with_deadline, with_timeout, with_timeout_from,
 };

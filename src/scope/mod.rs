@@ -43,7 +43,27 @@ pub(crate) use watch::{Action, Watch, block_on, guarded};
 #[inline]
 #[track_caller]
 pub fn with_timeout<T>(timeout: Duration, work: impl FnOnce() -> T) -> T {
-    let location = Location::caller();
+    with_timeout_from(Location::caller(), timeout, work)
+}
+
+/// Like [`with_timeout`], with an error that names `location` in place of the calling line.
+///
+/// It is for libraries that take a timeout as an option and apply it later.
+///
+/// ```
+/// use hardstop::{Error, check, with_timeout_from};
+/// use std::{panic::Location, time::Duration};
+///
+/// let configured_at = Location::caller();
+/// let result = with_timeout_from(configured_at, Duration::ZERO, check);
+/// assert!(matches!(result, Err(Error::Timeout(it)) if it.location() == configured_at));
+/// ```
+#[inline]
+pub fn with_timeout_from<T>(
+    location: &'static Location<'static>,
+    timeout: Duration,
+    work: impl FnOnce() -> T,
+) -> T {
     current::with(|current| current.tightened(When::After(timeout), location, work))
 }
 
