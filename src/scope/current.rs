@@ -291,6 +291,7 @@ impl Current {
         let Some(Entry {
             node: Some(node),
             place: None,
+            ..
         }) = stack.last()
         else {
             return;
