@@ -1,1 +1,296 @@
-//! Channel operations that obey the current scope.
+//! Sending and receiving under the current scope, on crossbeam's channels and std's.
+//!
+//! A stop loses nothing: a stopped receive takes no message, and a stopped send hands its value back.
+//!
+//! crossbeam's channels are woken by the stop. std's cannot be, so a receive under a token, and a
+//! send to a full `sync_channel` in any scope, look again every 5 ms.
+
+use std::fmt;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use crossbeam_channel::{self as crossbeam, Select, SelectedOperation};
+
+use crate::error::Error;
+use crate::primitives::{Mutex, now};
+use crate::scope::{self, Action, Token};
+
+const FIRST_PAUSE: Duration = Duration::from_micros(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(5);
+
+/// Waits for a message.
+///
+/// # Errors
+///
+/// `Stopped` if the scope stops first, or had stopped: a message that is waiting then stays in the
+/// channel. `Disconnected` once the channel is empty and has no sender.
+///
+/// ```
+/// use hardstop::{channel, with_timeout};
+/// use std::{sync::mpsc, time::Duration};
+///
+/// let (sender, receiver) = mpsc::channel();
+/// let wait = || with_timeout(Duration::from_millis(10), || channel::recv(&receiver));
+/// assert!(matches!(wait(), Err(channel::RecvError::Stopped(_))));
+/// sender.send(7)?;
+/// assert_eq!(channel::recv(&receiver), Ok(7));
+/// # Ok::<(), mpsc::SendError<i32>>(())
+/// ```
+#[inline]
+pub fn recv<T>(receiver: &impl Receiver<T>) -> Result<T, RecvError> {
+    scope::check()?;
+    receiver.recv_in_scope()
+}
+
+/// Waits for room, and sends `value`.
+///
+/// # Errors
+///
+/// `Stopped` if the scope stops first, or had stopped. `Disconnected` if the channel has no
+/// receiver. Both hold the value.
+///
+/// ```
+/// use hardstop::{channel, with_timeout};
+/// use std::time::Duration;
+///
+/// let (sender, _receiver) = crossbeam_channel::bounded(0);
+/// let sent = with_timeout(Duration::from_millis(10), || channel::send(&sender, "parcel"));
+/// assert_eq!(sent.unwrap_err().into_inner(), "parcel");
+/// ```
+#[inline]
+pub fn send<T>(sender: &impl Sender<T>, value: T) -> Result<(), SendError<T>> {
+    match scope::check() {
+        Ok(()) => sender.send_in_scope(value),
+        Err(cause) => Err(SendError::Stopped(value, cause)),
+    }
+}
+
+/// Why [`recv`] gave no message.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum RecvError {
+    /// The scope stopped.
+    #[error("receiving was stopped: {0}")]
+    Stopped(#[from] Error),
+    /// The channel is empty, and every sender is gone.
+    #[error("the channel is empty and has no sender")]
+    Disconnected,
+}
+
+/// Why [`send`] did not send, with the value.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SendError<T> {
+    /// The scope stopped.
+    #[error("sending was stopped: {1}")]
+    Stopped(T, #[source] Error),
+    /// Every receiver is gone.
+    #[error("the channel has no receiver")]
+    Disconnected(T),
+}
+
+impl<T> SendError<T> {
+    /// The value that was not sent.
+    pub fn into_inner(self) -> T {
+        match self {
+            SendError::Stopped(value, _) | SendError::Disconnected(value) => value,
+        }
+    }
+}
+
+/// Leaves the value out, so that it need not be `Debug`.
+impl<T> fmt::Debug for SendError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            SendError::Stopped(_, cause) => write!(f, "Stopped(.., {cause:?})"),
+            SendError::Disconnected(_) => f.write_str("Disconnected(..)"),
+        }
+    }
+}
+
+/// What [`recv`] takes: the `Receiver` of `crossbeam_channel` or of `std::sync::mpsc`.
+pub trait Receiver<T>: sealed::Receiver<T> {}
+
+/// What [`send`] takes: the `Sender` of `crossbeam_channel`, or the `Sender` or `SyncSender` of
+/// `std::sync::mpsc`.
+pub trait Sender<T>: sealed::Sender<T> {}
+
+impl<T> Receiver<T> for crossbeam::Receiver<T> {}
+impl<T> Receiver<T> for mpsc::Receiver<T> {}
+impl<T, R: Receiver<T>> Receiver<T> for &R {}
+impl<T> Sender<T> for crossbeam::Sender<T> {}
+impl<T> Sender<T> for mpsc::Sender<T> {}
+impl<T> Sender<T> for mpsc::SyncSender<T> {}
+impl<T, S: Sender<T>> Sender<T> for &S {}
+
+mod sealed {
+    pub trait Receiver<T> {
+        fn recv_in_scope(&self) -> Result<T, super::RecvError>;
+    }
+
+    pub trait Sender<T> {
+        fn send_in_scope(&self, value: T) -> Result<(), super::SendError<T>>;
+    }
+}
+
+impl<T, R: Receiver<T>> sealed::Receiver<T> for &R {
+    #[inline]
+    fn recv_in_scope(&self) -> Result<T, RecvError> {
+        (**self).recv_in_scope()
+    }
+}
+
+impl<T, S: Sender<T>> sealed::Sender<T> for &S {
+    #[inline]
+    fn send_in_scope(&self, value: T) -> Result<(), SendError<T>> {
+        (**self).send_in_scope(value)
+    }
+}
+
+impl<T> sealed::Receiver<T> for crossbeam::Receiver<T> {
+    #[inline]
+    fn recv_in_scope(&self) -> Result<T, RecvError> {
+        self.try_recv().or_else(|_| wait_on_crossbeam(self))
+    }
+}
+
+#[cold]
+fn wait_on_crossbeam<T>(receiver: &crossbeam::Receiver<T>) -> Result<T, RecvError> {
+    let received = match Token::current() {
+        None => receiver.recv(),
+        Some(token) => {
+            let alarm = Alarm::new(token)?;
+            let mut select = alarm.select();
+            select.recv(receiver);
+            alarm.wait(select)?.recv(receiver)
+        }
+    };
+    received.map_err(|_| RecvError::Disconnected)
+}
+
+impl<T> sealed::Sender<T> for crossbeam::Sender<T> {
+    #[inline]
+    fn send_in_scope(&self, value: T) -> Result<(), SendError<T>> {
+        (self.try_send(value)).or_else(|refused| wait_for_room(self, refused.into_inner()))
+    }
+}
+
+#[cold]
+fn wait_for_room<T>(sender: &crossbeam::Sender<T>, value: T) -> Result<(), SendError<T>> {
+    let sent = match Token::current().map(Alarm::new) {
+        None => sender.send(value),
+        Some(Err(cause)) => return Err(SendError::Stopped(value, cause)),
+        Some(Ok(alarm)) => {
+            let mut select = alarm.select();
+            select.send(sender);
+            match alarm.wait(select) {
+                Ok(operation) => operation.send(sender, value),
+                Err(cause) => return Err(SendError::Stopped(value, cause)),
+            }
+        }
+    };
+    sent.map_err(|refused| SendError::Disconnected(refused.0))
+}
+
+/// A channel that disconnects when the scope stops. crossbeam's `select` then picks either it or
+/// the user's operation, never both.
+struct Alarm {
+    watch: scope::Watch,
+    rung: crossbeam::Receiver<()>,
+}
+
+struct Cord(Mutex<Option<crossbeam::Sender<()>>>);
+
+impl Action for Cord {
+    fn stopped(&self, _: &Error) {
+        self.0.lock().take();
+    }
+}
+
+impl Alarm {
+    fn new(token: Token) -> Result<Alarm, Error> {
+        let (cord, rung) = crossbeam::bounded(0);
+        let watch = token.watch(Arc::new(Cord(Mutex::new(Some(cord)))))?;
+        Ok(Alarm { watch, rung })
+    }
+
+    /// A selection with the alarm as operation 0.
+    fn select(&self) -> Select<'_> {
+        let mut select = Select::new_biased();
+        select.recv(&self.rung);
+        select
+    }
+
+    fn wait<'a>(&self, mut select: Select<'a>) -> Result<SelectedOperation<'a>, Error> {
+        let token = self.watch.token();
+        loop {
+            // Waking itself at the deadline is quicker than being woken by the watchdog.
+            let selected = match token.system_deadline().instant() {
+                Some(deadline) => select.select_deadline(deadline).ok(),
+                None => Some(select.select()),
+            };
+            match selected {
+                Some(operation) if operation.index() > 0 => return Ok(operation),
+                // crossbeam insists that a selected operation is completed.
+                Some(alarm) => drop(alarm.recv(&self.rung)),
+                None => {}
+            }
+            token.look()?;
+        }
+    }
+}
+
+impl<T> sealed::Receiver<T> for mpsc::Receiver<T> {
+    #[inline]
+    fn recv_in_scope(&self) -> Result<T, RecvError> {
+        self.try_recv().or_else(|_| wait_on_std(self))
+    }
+}
+
+#[cold]
+fn wait_on_std<T>(receiver: &mpsc::Receiver<T>) -> Result<T, RecvError> {
+    let longest = match scope::is_under_token() {
+        true => LONGEST_PAUSE,
+        false => Duration::MAX,
+    };
+    loop {
+        // A manual clock's time left is no bound on a real wait, but such a scope is under a token.
+        let left = scope::remaining()?.unwrap_or(Duration::MAX);
+        match receiver.recv_timeout(left.min(longest)) {
+            Ok(value) => return Ok(value),
+            Err(mpsc::RecvTimeoutError::Timeout) => {}
+            Err(mpsc::RecvTimeoutError::Disconnected) => return Err(RecvError::Disconnected),
+        }
+    }
+}
+
+impl<T> sealed::Sender<T> for mpsc::Sender<T> {
+    #[inline]
+    fn send_in_scope(&self, value: T) -> Result<(), SendError<T>> {
+        (self.send(value)).map_err(|refused| SendError::Disconnected(refused.0))
+    }
+}
+
+impl<T> sealed::Sender<T> for mpsc::SyncSender<T> {
+    fn send_in_scope(&self, mut value: T) -> Result<(), SendError<T>> {
+        if !scope::may_stop() {
+            return (self.send(value)).map_err(|refused| SendError::Disconnected(refused.0));
+        }
+        // std has no stable timed send.
+        let mut pause = FIRST_PAUSE;
+        loop {
+            value = match self.try_send(value) {
+                Ok(()) => return Ok(()),
+                Err(mpsc::TrySendError::Full(value)) => value,
+                Err(mpsc::TrySendError::Disconnected(it)) => {
+                    return Err(SendError::Disconnected(it));
+                }
+            };
+            let until = now().plus(pause);
+            if let Err(cause) = scope::block_on(&Arc::default(), until, || false) {
+                return Err(SendError::Stopped(value, cause));
+            }
+            pause = (pause * 2).min(LONGEST_PAUSE);
+        }
+    }
+}

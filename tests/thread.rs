@@ -1,0 +1,216 @@
+//! Sub-tasks: `thread::scope`, `try_map` and `race`.
+
+mod support;
+
+use std::collections::HashSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Barrier, Mutex};
+use std::thread::current;
+use std::time::Duration;
+
+use hardstop::testing::Clock;
+use hardstop::thread::{race, scope, try_map};
+use hardstop::{Error, Token, check, deadline, sleep, with_timeout};
+use support::*;
+
+#[derive(Debug, PartialEq)]
+enum Failure {
+    Stopped(Error),
+    Item(usize),
+}
+
+impl From<Error> for Failure {
+    fn from(cause: Error) -> Failure {
+        Failure::Stopped(cause)
+    }
+}
+
+fn until_stopped<T>() -> Result<T, Failure> {
+    Err(sleep(Duration::MAX).unwrap_err().into())
+}
+
+fn panic_message<T>(work: impl FnOnce() -> T) -> &'static str {
+    let payload = catch_unwind(AssertUnwindSafe(work)).err().unwrap();
+    *payload.downcast().unwrap()
+}
+
+#[test]
+fn scoped_threads_borrow_and_inherit_the_scope_that_they_are_spawned_in() {
+    let mut seen = None;
+    let inner = with_timeout(HOUR, || {
+        scope(|threads| {
+            let outer = threads.spawn(move || threads.spawn(deadline).join().unwrap());
+            assert_eq!(outer.join().unwrap(), deadline());
+            with_timeout(PATIENCE, || {
+                threads.spawn(|| seen = deadline());
+                deadline()
+            })
+        })
+    });
+    assert!(inner.is_some());
+    assert_eq!(seen, inner);
+}
+
+#[test]
+fn a_cancel_reaches_scoped_threads() {
+    let token = Token::root();
+    let slept = token.run(|| {
+        scope(|threads| {
+            let sleeper = threads.spawn(|| sleep(HOUR));
+            token.cancel();
+            sleeper.join().unwrap()
+        })
+    });
+    cancelled(slept);
+}
+
+#[test]
+fn a_panic_in_the_body_cancels_the_threads_and_reaches_the_caller() {
+    let run = || {
+        scope(|threads| {
+            threads.spawn(|| sleep(HOUR));
+            panic!("the body");
+        })
+    };
+    assert_eq!(panic_message(run), "the body");
+    assert!(catch_unwind(|| scope(|threads| _ = threads.spawn(|| panic!("a thread")))).is_err());
+}
+
+#[test]
+fn a_return_cancels_nothing() {
+    let from_scope = scope(|threads| threads.spawn(Token::inherit).join().unwrap());
+    let inherit = |_| Ok::<_, Error>(Token::inherit());
+    let mapped = try_map(0..4, 2, inherit).unwrap();
+    let winner = race(0..4, 4, inherit).unwrap().unwrap();
+    assert!(
+        !mapped
+            .iter()
+            .chain([&from_scope, &winner])
+            .any(Token::is_stopped)
+    );
+}
+
+#[test]
+fn try_map_keeps_the_order_within_its_threads_at_any_size() {
+    for items in [0, 1, 2, 1024, 1025, 100_000] {
+        for max_threads in [1, 2, 5] {
+            let threads = Mutex::new(HashSet::new());
+            let doubled = try_map(0..items, max_threads, |item| {
+                threads.lock().unwrap().insert(current().id());
+                Ok::<_, Error>(item * 2)
+            });
+            assert!(doubled.unwrap().into_iter().eq((0..items).map(|it| it * 2)));
+            assert!(threads.into_inner().unwrap().len() <= max_threads);
+        }
+    }
+}
+
+#[test]
+fn items_run_at_once_and_the_caller_takes_one() {
+    let all = Barrier::new(4);
+    let threads = try_map(0..4, 4, |_| {
+        all.wait();
+        Ok::<_, Error>(current().id())
+    });
+    assert!(threads.unwrap().contains(&current().id()));
+}
+
+#[test]
+fn nested_calls_do_not_deadlock() {
+    fn leaves(depth: u32) -> Result<u32, Error> {
+        match depth {
+            0 => Ok(1),
+            _ => Ok(try_map([depth - 1; 3], 2, leaves)?.iter().sum()),
+        }
+    }
+    assert_eq!(leaves(4), Ok(81));
+}
+
+#[test]
+fn try_map_reports_the_error_that_began_it_and_skips_the_rest() {
+    for _ in 0..100 {
+        let started = AtomicUsize::new(0);
+        let result = try_map(0..50, 4, |item| {
+            started.fetch_add(1, SeqCst);
+            if item == 3 {
+                Err(Failure::Item(3))
+            } else {
+                until_stopped::<()>()
+            }
+        });
+        assert_eq!(result, Err(Failure::Item(3)));
+        assert!(started.into_inner() <= 4);
+        assert_eq!(check(), Ok(()));
+    }
+}
+
+#[test]
+fn a_stop_that_leaves_items_undone_is_an_error_even_if_the_work_never_checks() {
+    for max_threads in [1, 3] {
+        let clock = Clock::new();
+        let work = |_| {
+            clock.advance(HOUR);
+            Ok::<_, Error>(())
+        };
+        let result = clock.run(|| with_timeout(HOUR, || try_map(0..100, max_threads, work)));
+        assert_eq!(timeout(result).budget(), HOUR);
+    }
+}
+
+#[test]
+fn a_stopped_scope_starts_nothing() {
+    let never = |_| -> Result<(), Error> { unreachable!() };
+    timeout(with_timeout(Duration::ZERO, || try_map(0..3, 2, never)));
+    timeout(with_timeout(Duration::ZERO, || race(0..3, 2, never)));
+}
+
+#[test]
+fn the_first_panic_cancels_the_rest_and_keeps_its_payload() {
+    let work = |item| match item {
+        2 => panic!("the first"),
+        _ => Ok::<u8, Failure>(until_stopped().expect("an induced panic")),
+    };
+    assert_eq!(panic_message(|| try_map(0..3, 3, work)), "the first");
+    assert_eq!(panic_message(|| race(0..3, 3, work)), "the first");
+    let items = (0..3).inspect(|&item| assert!(item < 2, "the iterator"));
+    assert_eq!(panic_message(|| try_map(items, 3, work)), "the iterator");
+}
+
+#[test]
+fn zero_threads_is_a_panic() {
+    let message = panic_message(|| try_map([1], 0, Ok::<_, Error>));
+    assert_eq!(message, "max_threads must be at least 1");
+}
+
+#[test]
+fn the_first_success_wins_a_race_and_cancels_the_rest() {
+    let result = race(0..4, 4, |item| match item {
+        0 => Err(Failure::Item(0)),
+        3 => Ok(item),
+        _ => until_stopped(),
+    });
+    assert_eq!(result, Ok(Some(3)));
+}
+
+#[test]
+fn a_race_with_no_winner_says_why() {
+    let fail = |item| Err::<(), _>(Failure::Item(item));
+    assert_eq!(race(0..0, 2, fail), Ok(None));
+    assert_eq!(race(5..9, 1, fail), Err(Failure::Item(5)));
+    let work = |item| if item == 0 { fail(0) } else { until_stopped() };
+    let late = ends_after(20 * MS, || with_timeout(20 * MS, || race(0..2, 2, work)));
+    assert!(matches!(late, Err(Failure::Stopped(Error::Timeout(_)))));
+}
+
+#[test]
+fn an_endless_iterator_that_is_not_send_is_fed_past_an_item_that_blocks() {
+    let step = Rc::new(1);
+    let found = race((0..).map(|item| item * *step), 2, |item| match item {
+        0 => until_stopped(),
+        50_000 => Ok(item),
+        _ => Err(Failure::Item(item)),
+    });
+    assert_eq!(found, Ok(Some(50_000)));
+}
