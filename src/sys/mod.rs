@@ -4,6 +4,10 @@
 
 #[cfg(unix)]
 pub(crate) mod bell;
+#[cfg(unix)]
+pub(crate) mod nowait;
+#[cfg(unix)]
+pub(crate) mod processes;
 mod scheduler;
 #[cfg(unix)]
 pub(crate) mod socket;

@@ -1,0 +1,136 @@
+//! One child, from its start until it is reaped.
+//!
+//! Reaping is the last thing done, so whenever the child's pid is signalled, it is still the child's.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::process::{Child, Command, ExitStatus};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
+
+use super::command::{self, Mode};
+use super::pipes::Pipes;
+use super::tree::Tree;
+use super::{ErrorKind, Runner};
+use crate::io::wait::Waiter;
+use crate::primitives::{self, Time, now};
+use crate::scope::{look, shield, with_timeout};
+use crate::sys::processes::exit_handle;
+
+/// How long killed processes get to be gone. One that is stuck in the kernel can take for ever.
+const DYING: Duration = Duration::from_secs(1);
+
+pub(super) struct Running<'a> {
+    child: Child,
+    mark: Option<String>,
+    pipes: Pipes<'a>,
+    waiter: Waiter,
+    max_output: usize,
+}
+
+impl<'a> Running<'a> {
+    pub(super) fn start(runner: &'a Runner, command: &mut Command, mode: Mode) -> io::Result<Self> {
+        look()?;
+        let waiter = Waiter::new()?;
+        let input = runner.stdin.as_deref();
+        let (mut child, mark) = command::spawn(command, mode, input.is_some())?;
+        let max_output = runner.max_output;
+        let pipes = Pipes::new(&mut child, input.unwrap_or_default(), max_output);
+        Ok(Running {
+            child,
+            mark,
+            pipes,
+            waiter,
+            max_output,
+        })
+    }
+
+    /// Returns how it ended, with its stdout and stderr.
+    pub(super) fn finish(
+        mut self,
+        grace: Duration,
+    ) -> (Result<ExitStatus, ErrorKind>, [Vec<u8>; 2]) {
+        let outcome = self.wait();
+        if outcome.is_err() {
+            self.end_tree(grace);
+        }
+        let captured = self.pipes.take_captured();
+        if outcome.is_err() && matches!(self.child.try_wait(), Ok(None)) {
+            // It may be out of our reach, but it should not become a zombie.
+            let mut child = self.child;
+            let _ = primitives::spawn("hardstop-reaper", None, move || drop(child.wait()));
+        }
+        (outcome, captured)
+    }
+
+    fn wait(&mut self) -> Result<ExitStatus, ErrorKind> {
+        self.pipes.prepare()?;
+        while self.pipes.has_open_output() {
+            self.pipes.pump(&self.waiter, None, Time::NEVER)?;
+            if self.pipes.has_overflowed() {
+                let limit = self.max_output;
+                return Err(ErrorKind::TooLarge { limit });
+            }
+        }
+        let (mut handle, mut pauses) = (None, Pauses::default());
+        loop {
+            if let Some(status) = self.child.try_wait()? {
+                return Ok(status);
+            }
+            let handle = handle.get_or_insert_with(|| exit_handle(Pid::from_child(&self.child)));
+            let handle = handle.as_ref().map(AsFd::as_fd);
+            let until = handle.map_or_else(|| pauses.next_end(), |_| Time::NEVER);
+            self.pipes.pump(&self.waiter, handle, until)?;
+        }
+    }
+
+    fn end_tree(&mut self, grace: Duration) {
+        let pid = Pid::from_child(&self.child);
+        // Where `SIGCHLD` is ignored, the system reaps the child by itself.
+        let own_pid = || peek(pid).map(|_| pid);
+        let mut tree = Tree::new(own_pid(), self.mark.take(), self.pipes.output_inodes());
+        if !grace.is_zero() {
+            tree.terminate();
+            // A failure only cuts the grace short.
+            let _ = shield(|| with_timeout(grace, || self.pump_until_gone(&mut tree)));
+        }
+        tree.kill();
+        // The child at least must end, even if the table of processes cannot be read.
+        let killed = own_pid().is_some_and(|pid| kill_process(pid, Signal::KILL).is_ok());
+        let (give_up, mut pauses) = (now().plus(DYING), Pauses::default());
+        while (tree.is_running() || killed && peek(pid) == Some(false)) && now() < give_up {
+            std::thread::sleep(pauses.next_end().since(now()));
+        }
+        self.pipes.drain();
+    }
+
+    fn pump_until_gone(&mut self, tree: &mut Tree) -> io::Result<()> {
+        let (waiter, mut pauses) = (Waiter::new()?, Pauses::default());
+        // What a handler of `SIGTERM` starts gets the rest of the grace too.
+        while tree.is_running() || tree.grow() {
+            let until = pauses.next_end();
+            while now() < until {
+                self.pipes.pump(&waiter, None, until)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether the child has exited, without reaping it. `None` if it is no longer ours.
+fn peek(pid: Pid) -> Option<bool> {
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    Some(waitid(WaitId::Pid(pid), options).ok()?.is_some())
+}
+
+/// Growing pauses, for the exits that give no event.
+#[derive(Default)]
+struct Pauses(Duration);
+
+impl Pauses {
+    fn next_end(&mut self) -> Time {
+        self.0 = (self.0 * 2).clamp(Duration::from_micros(100), Duration::from_millis(10));
+        now().plus(self.0)
+    }
+}

@@ -1,0 +1,179 @@
+//! The system's table of processes: `/proc` on Linux, and `ps` elsewhere.
+
+use std::os::fd::OwnedFd;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+/// Names one process, even after its pid has been reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Identity {
+    pub(crate) pid: i32,
+    /// Clock ticks from boot, or 0 where that is not known.
+    pub(crate) started: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Process {
+    pub(crate) identity: Identity,
+    /// The pids of its parent, its group's leader and its session's leader.
+    pub(crate) elders: [i32; 3],
+    pub(crate) has_exited: bool,
+}
+
+pub(crate) use os::{all, exit_handle, find, has_variable, writes_to};
+
+impl Identity {
+    fn now(self) -> Option<Process> {
+        find(self.pid).filter(|process| process.identity == self)
+    }
+
+    pub(crate) fn is_running(self) -> bool {
+        self.now().is_some_and(|process| !process.has_exited)
+    }
+
+    /// `false` if it is gone, or is not ours to signal.
+    pub(crate) fn signal(self, signal: Signal) -> bool {
+        let Some(pid) = Pid::from_raw(self.pid) else {
+            return false;
+        };
+        // Opened before the check, so it cannot name a later owner of the pid.
+        let handle: Option<OwnedFd> = exit_handle(pid);
+        self.now().is_some()
+            && match handle {
+                #[cfg(target_os = "linux")]
+                Some(handle) => rustix::process::pidfd_send_signal(handle, signal).is_ok(),
+                _ => kill_process(pid, signal).is_ok(),
+            }
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod os {
+    use std::fs::{self, File};
+    use std::io::Read;
+    use std::os::fd::OwnedFd;
+
+    use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+    use super::{Identity, Process};
+
+    /// A descriptor that is readable once the process has exited. Linux has them from 5.3.
+    pub(crate) fn exit_handle(pid: Pid) -> Option<OwnedFd> {
+        pidfd_open(pid, PidfdFlags::empty()).ok()
+    }
+
+    pub(crate) fn all() -> Vec<Process> {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        pids.filter_map(find).collect()
+    }
+
+    pub(crate) fn find(pid: i32) -> Option<Process> {
+        let mut stat = [0; 1024];
+        let mut file = File::open(format!("/proc/{pid}/stat")).ok()?;
+        let length = file.read(&mut stat).ok()?;
+        parse(pid, &stat[..length])
+    }
+
+    fn parse(pid: i32, stat: &[u8]) -> Option<Process> {
+        // Field 2 is the program's name in brackets, and may hold any byte.
+        let rest = stat.rsplit(|&byte| byte == b')').next()?;
+        let fields: Vec<&str> = str::from_utf8(rest).ok()?.split_whitespace().collect();
+        // Numbered as in proc_pid_stat(5).
+        let field = |number: usize| fields.get(number - 3).copied();
+        let elder = |number| field(number)?.parse().ok();
+        let started = field(22)?.parse().ok()?;
+        Some(Process {
+            identity: Identity { pid, started },
+            elders: [elder(4)?, elder(5)?, elder(6)?],
+            // The state is the main thread's, which others may outlive.
+            has_exited: matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1"),
+        })
+    }
+
+    /// Whether it was started with `entry`, a `NAME=value`, in its environment.
+    pub(crate) fn has_variable(pid: i32, entry: &str) -> bool {
+        let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        (environment.split(|&byte| byte == 0)).any(|it| it == entry.as_bytes())
+    }
+
+    /// Whether its stdout or stderr is one of the pipes with these inode numbers.
+    ///
+    /// Its other descriptors prove nothing: a server may have been sent the pipe, and a child of
+    /// another thread holds all of ours until it has called `exec`.
+    pub(crate) fn writes_to(pid: i32, pipes: &[u64]) -> bool {
+        let inode = |fd: i32| {
+            let link = fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok()?;
+            link.to_str()?
+                .strip_prefix("pipe:[")?
+                .strip_suffix(']')?
+                .parse()
+                .ok()
+        };
+        !pipes.is_empty() && (1..=2).filter_map(inode).any(|it| pipes.contains(&it))
+    }
+
+    #[cfg(test)]
+    mod tests {
+        use super::*;
+
+        #[test]
+        fn a_name_that_looks_like_fields_is_skipped() {
+            let stat = b"7 (\xff) Z 1 1 1) S 4 5 6 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 99 0 0\n";
+            let process = parse(7, stat).unwrap();
+            assert_eq!((process.elders, process.identity.started), ([4, 5, 6], 99));
+            assert!(!process.has_exited);
+        }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod os {
+    use std::os::fd::OwnedFd;
+    use std::process::Command;
+
+    use super::{Identity, Pid, Process};
+
+    pub(crate) fn exit_handle(_: Pid) -> Option<OwnedFd> {
+        None
+    }
+
+    pub(crate) fn all() -> Vec<Process> {
+        list(&["-A"])
+    }
+
+    pub(crate) fn find(pid: i32) -> Option<Process> {
+        list(&["-p", &pid.to_string()]).pop()
+    }
+
+    fn list(selection: &[&str]) -> Vec<Process> {
+        let columns = ["-o", "pid=", "-o", "ppid=", "-o", "pgid=", "-o", "stat="];
+        let output = Command::new("/bin/ps")
+            .args(selection)
+            .args(columns)
+            .output();
+        let table = output.map(|output| output.stdout).unwrap_or_default();
+        let parse = |line: &str| {
+            let mut fields = line.split_whitespace();
+            let mut number = || fields.next()?.parse::<i32>().ok();
+            let (pid, parent, group) = (number()?, number()?, number()?);
+            Some(Process {
+                identity: Identity { pid, started: 0 },
+                elders: [parent, group, group],
+                has_exited: fields.next()?.starts_with('Z'),
+            })
+        };
+        String::from_utf8_lossy(&table)
+            .lines()
+            .filter_map(parse)
+            .collect()
+    }
+
+    pub(crate) fn has_variable(_: i32, _: &str) -> bool {
+        false
+    }
+
+    pub(crate) fn writes_to(_: i32, _: &[u64]) -> bool {
+        false
+    }
+}
