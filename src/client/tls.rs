@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, LazyLock};
 
-use rustls::crypto::{CryptoProvider, ring};
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use ureq::tls::{RootCerts, TlsConfig};
 
 /// One `Arc` for the process, because ureq tells TLS settings apart by this pointer.
-#[expect(deprecated)]
-static RING: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| Arc::new(ring::default_provider()));
+static AWS_LC: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| Arc::new(aws_lc_rs::default_provider()));
 
 /// `given`, with the platform's roots in place of ureq's built-in list, and with cryptography even
 /// if nobody chose any.
@@ -18,7 +18,7 @@ pub(super) fn completed(given: &TlsConfig) -> TlsConfig {
     };
     let provider = (given.unversioned_rustls_crypto_provider().as_ref())
         .or(CryptoProvider::get_default())
-        .unwrap_or(&RING);
+        .unwrap_or(&AWS_LC);
     TlsConfig::builder()
         .root_certs(roots)
         .client_cert(given.client_cert().cloned())

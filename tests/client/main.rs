@@ -178,7 +178,7 @@ fn a_late_reply_is_never_given_to_the_next_request() {
         if call.path() == "/a" {
             late.pass();
         }
-        call.ok(call.path().to_owned());
+        call.echo_path();
     });
     let agent = agent_for(&site);
     times_out(|| get(&agent, &site.url("/a")));
@@ -378,8 +378,10 @@ fn shutting_the_agent_down_ends_its_requests() {
 #[test]
 fn the_budget_is_sent_only_on_request() {
     let site = Site::new(|call| {
-        let budget = header(&call.head, "grpc-timeout").unwrap_or("none");
-        call.ok(budget.to_owned());
+        let budget = header(&call.head, "grpc-timeout")
+            .unwrap_or("none")
+            .to_owned();
+        call.ok(budget);
     });
     let config = Config::builder()
         .proxy(None)

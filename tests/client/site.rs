@@ -50,8 +50,7 @@ impl Site {
     pub fn tls(script: impl Fn(&mut Call) + Send + Sync + 'static) -> Site {
         let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
         let key = PrivateKeyDer::Pkcs8(identity.signing_key.serialize_der().into());
-        #[expect(deprecated)]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .unwrap()
@@ -165,6 +164,11 @@ impl Call {
 
     pub fn ok(&mut self, body: impl AsRef<[u8]>) {
         self.reply(200, "", body);
+    }
+
+    pub fn echo_path(&mut self) {
+        let path = self.path().to_owned();
+        self.ok(path);
     }
 
     pub fn redirect(&mut self, location: &str) {

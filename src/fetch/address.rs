@@ -1,0 +1,104 @@
+//! Which addresses are on the public internet.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use url::{Host, Url};
+
+/// Whether the fetcher refuses `address` by default: loopback, private, link-local, shared,
+/// multicast, reserved and documentation addresses, and IPv6 forms that wrap an IPv4 one of those.
+///
+/// ```
+/// use hardstop::fetch::is_private;
+///
+/// assert!(is_private("10.1.2.3".parse()?));
+/// assert!(is_private("::ffff:127.0.0.1".parse()?));
+/// assert!(!is_private("1.2.3.4".parse()?));
+/// # Ok::<(), std::net::AddrParseError>(())
+/// ```
+pub fn is_private(address: IpAddr) -> bool {
+    match address.to_canonical() {
+        IpAddr::V4(address) => is_private_v4(address),
+        IpAddr::V6(address) => is_private_v6(address),
+    }
+}
+
+fn is_private_v4(address: Ipv4Addr) -> bool {
+    address.is_private()
+        || address.is_loopback()
+        || address.is_link_local()
+        || address.is_documentation()
+        || matches!(
+            address.octets(),
+            [0, ..] // this host
+                | [100, 64..=127, ..] // shared by a carrier's customers
+                | [192, 0, 0, _] // protocol assignments
+                | [198, 18..=19, ..] // benchmarks
+                | [224..=255, ..] // multicast, reserved and broadcast
+        )
+}
+
+fn is_private_v6(address: Ipv6Addr) -> bool {
+    match address.segments() {
+        // NAT64 and 6to4 lead to the IPv4 address inside them.
+        [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => {
+            is_private_v4((u32::from(high) << 16 | u32::from(low)).into())
+        }
+        // Teredo, benchmarks and documentation.
+        [0x2001, 0 | 2 | 0xdb8, ..] | [0x3fff, ..0x1000, ..] => true,
+        // Global unicast is 2000::/3.
+        [first, ..] => !(0x2000..0x4000).contains(&first),
+    }
+}
+
+/// The address that `url` names with no lookup, if it does.
+pub(super) fn written_in(url: &Url) -> Option<IpAddr> {
+    match url.host()? {
+        Host::Ipv4(address) => Some(address.into()),
+        Host::Ipv6(address) => Some(address.into()),
+        Host::Domain(name) => match name.trim_end_matches('.').rsplit('.').next()? {
+            last if last.eq_ignore_ascii_case("localhost") => Some(Ipv4Addr::LOCALHOST.into()),
+            // `Url` reads IPv4 addresses only under the schemes that it knows.
+            _ => name.parse().ok(),
+        },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_private_range_ends_where_it_should() {
+        let private = "0.0.0.0 0.255.0.1 10.0.0.0 10.255.255.255 100.64.0.0 100.127.255.255 \
+            127.0.0.1 127.255.0.1 169.254.0.1 172.16.0.0 172.31.255.255 192.0.0.8 192.0.2.1 \
+            192.168.0.1 198.18.0.0 198.19.255.255 224.0.0.1 240.0.0.1 255.255.255.255 \
+            :: ::1 ::10.0.0.1 ::ffff:10.0.0.1 64:ff9b::10.0.0.1 64:ff9b:1::1 2002:a00:1:: 2001::1 \
+            2001:db8::1 3fff::1 fc00::1 fd00::1 fe80::1 fec0::1 ff02::1";
+        let public = "1.0.0.0 9.255.255.255 11.0.0.0 100.63.255.255 100.128.0.0 128.0.0.0 \
+            169.253.255.255 172.15.255.255 172.32.0.0 192.0.1.1 192.169.0.0 198.17.255.255 \
+            198.20.0.0 223.255.255.255 ::ffff:1.2.3.4 64:ff9b::1.2.3.4 2002:102:304:: \
+            2001:4860::1 2a00::1";
+        for (list, expected) in [(private, true), (public, false)] {
+            for address in list.split(' ') {
+                assert_eq!(is_private(address.parse().unwrap()), expected, "{address}");
+            }
+        }
+    }
+
+    #[test]
+    fn every_spelling_of_loopback_is_seen_in_a_url() {
+        let address = |text: &str| written_in(&Url::parse(text).unwrap());
+        for host in [
+            "127.1",
+            "0x7f000001",
+            "2130706433",
+            "[::1]",
+            "LocalHost.",
+            "a.localhost",
+        ] {
+            assert!(address(&format!("http://{host}/")).unwrap().is_loopback());
+        }
+        assert!(address("own://127.0.0.1/").unwrap().is_loopback());
+        assert_eq!(address("http://localhost.test/"), None);
+    }
+}

@@ -1,0 +1,221 @@
+//! robots.txt: its rules, its failures and its cache.
+
+use std::thread;
+
+use hardstop::fetch::{Error, Fetcher};
+use hardstop::testing::Clock;
+use hardstop::{Token, with_timeout};
+
+use crate::site::{Call, Site};
+use crate::support::*;
+use crate::{On, local, mocked, page, text};
+
+fn polite() -> Fetcher {
+    local()
+        .robots(true)
+        .user_agent("TestBot/1.0 (+about)")
+        .build()
+        .unwrap()
+}
+
+fn with_robots(script: impl Fn(&mut Call) + Send + Sync + 'static) -> Site {
+    Site::new(move |call| match call.path() {
+        "/robots.txt" => script(call),
+        _ => call.ok("page"),
+    })
+}
+
+fn is_allowed(fetcher: &Fetcher, url: &str) -> bool {
+    match fetcher.fetch(url) {
+        Err(Error::Disallowed { .. }) => false,
+        other => text(other) == "page",
+    }
+}
+
+#[test]
+fn rules_are_read_as_the_rfc_says() {
+    let all = "User-agent: *\nDisallow: /\n";
+    for (file, path, allowed) in [
+        (all, "/a", false),
+        ("\u{feff}User-agent: *\r\nDisallow: /a\r\n", "/a", false),
+        ("<html><body>Not found</body></html>", "/a", true),
+        (
+            "User-agent: testbot\nSitemap: http://a.test/s\nUser-agent: b\nDisallow: /",
+            "/a",
+            false,
+        ),
+        (
+            "User-agent: *\nDisallow: /\n\nUser-agent: TESTBOT\nDisallow: /b",
+            "/a",
+            true,
+        ),
+        ("User-agent: test\nDisallow: /", "/a", true),
+        ("User-agent: *\nDisallow: /a\nAllow: /a/b", "/a/b/c", true),
+        ("User-agent: *\nDisallow: /*.pdf$", "/a/b.pdf", false),
+        ("User-agent: *\nDisallow: /*?sort", "/a?sort=1", false),
+        ("User-agent: *\nDisallow: /café", "/caf%c3%a9", false),
+    ] {
+        let site = with_robots(move |call| call.ok(file));
+        assert_eq!(is_allowed(&polite(), &site.url(path)), allowed, "{file:?}");
+        assert_eq!(site.heads().len(), 1 + usize::from(allowed));
+    }
+    let site = with_robots(move |call| call.ok(all));
+    assert_eq!(text(polite().fetch(&site.url("/robots.txt"))), all);
+}
+
+#[test]
+fn a_browser_like_user_agent_goes_by_its_own_name() {
+    let site = with_robots(|call| call.ok("User-agent: testbot\nDisallow: /"));
+    let fetcher = local()
+        .robots(true)
+        .user_agent("Mozilla/5.0 (compatible; TestBot/2; +about)");
+    assert!(!is_allowed(&fetcher.build().unwrap(), &site.url("/")));
+}
+
+#[test]
+fn a_4xx_or_an_endless_redirect_allows_everything() {
+    for status in [400, 401, 403, 404, 410] {
+        let site = with_robots(move |call| call.reply(status, "", "User-agent: *\nDisallow: /"));
+        assert!(is_allowed(&polite(), &site.url("/")));
+        assert_eq!(site.heads().len(), 2);
+    }
+    let site = with_robots(|call| call.redirect("/robots.txt"));
+    assert!(is_allowed(&polite(), &site.url("/")));
+}
+
+#[test]
+fn a_429_a_5xx_or_a_network_error_forbids_the_page_for_a_short_time() {
+    let scripts: [fn(&mut Call); 5] = [
+        |call| call.reply(429, "", ""),
+        |call| call.reply(500, "", ""),
+        |call| call.reply(503, "", ""),
+        Call::reset,
+        |call| {
+            call.send("HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\nUser-agent: *\n");
+            call.close();
+        },
+    ];
+    for script in scripts {
+        let (site, clock) = (with_robots(script), Clock::new());
+        let fetcher = local().robots(true).keep_partial(true).build().unwrap();
+        for (wait, lookups) in [(0, 1), (59, 1), (1, 2)] {
+            clock.advance(wait * SECOND);
+            let error = clock.run(|| fetcher.fetch(&site.url("/"))).unwrap_err();
+            assert!(
+                matches!(error, Error::RobotsUnreachable { .. }),
+                "{error:?}"
+            );
+            assert_eq!(site.paths(), vec!["/robots.txt"; lookups]);
+        }
+    }
+}
+
+#[test]
+fn rules_are_kept_for_a_day() {
+    let site = with_robots(|call| call.ok("User-agent: *\nDisallow: /"));
+    let (fetcher, clock) = (polite(), Clock::new());
+    for (wait, lookups) in [(0, 1), (23, 1), (1, 2)] {
+        clock.advance(wait * HOUR);
+        assert!(!clock.run(|| is_allowed(&fetcher, &site.url("/"))));
+        assert_eq!(site.heads().len(), lookups);
+    }
+}
+
+#[test]
+fn a_hanging_robots_txt_is_reported_at_the_deadline_on_both_paths() {
+    let (gate, site) = (Gate::default(), with_robots(Call::hang));
+    let stuck = gate.clone();
+    let builder = mocked(On::Helper, move |url| {
+        assert_eq!(url.path(), "/robots.txt");
+        stuck.pass();
+        page(url, "")
+    });
+    let fetcher = builder.robots(true).timeout(SECOND).build().unwrap();
+    for url in [site.url("/"), "mock://a/".to_owned()] {
+        assert_eq!(
+            timeout(ends_after(SECOND, || fetcher.fetch(&url))).budget(),
+            SECOND
+        );
+    }
+    assert_eq!(
+        (site.paths(), gate.arrivals()),
+        (vec!["/robots.txt".to_owned()], 1)
+    );
+    let stats = fetcher.stats();
+    assert_eq!((stats.robots_timeouts, stats.timeouts), (2, 2));
+    gate.open();
+}
+
+#[test]
+fn only_the_fetchers_own_deadline_is_kept_as_the_hosts_failure() {
+    let (clock, token, lookups) = (Clock::new(), Token::root(), Gate::default());
+    lookups.open();
+    let (time, canceller, count) = (clock.clone(), token.clone(), lookups.clone());
+    let builder = mocked(On::Caller, move |url| {
+        count.pass();
+        canceller.cancel();
+        let _ = hardstop::check().map(|()| time.advance(10 * SECOND));
+        page(url, "")
+    });
+    let fetcher = builder.robots(true).timeout(10 * SECOND).build().unwrap();
+    let fetch = || fetcher.fetch("mock://a/");
+    clock.run(|| {
+        cancelled(token.run(fetch));
+        timeout(with_timeout(10 * SECOND - MS, fetch));
+        timeout(fetch());
+        assert_eq!(lookups.arrivals(), 3);
+        timeout(fetch());
+        assert_eq!(lookups.arrivals(), 3);
+    });
+}
+
+#[test]
+fn simultaneous_fetches_share_one_lookup_that_a_waiter_can_leave() {
+    let gate = Gate::default();
+    let slow = gate.clone();
+    let site = with_robots(move |call| {
+        slow.pass();
+        call.ok("");
+    });
+    let (fetcher, url) = (polite(), site.url("/"));
+    thread::scope(|threads| {
+        for _ in 0..8 {
+            threads.spawn(|| assert!(is_allowed(&fetcher, &url)));
+        }
+        eventually(|| gate.arrivals() == 1);
+        timeout(ends_after(50 * MS, || {
+            with_timeout(50 * MS, || fetcher.fetch(&url))
+        }));
+        gate.open();
+    });
+    assert_eq!(gate.arrivals(), 1);
+}
+
+#[test]
+fn every_hop_is_checked_and_a_redirected_file_rules_the_first_site() {
+    let rules = Site::new(|call| call.ok("User-agent: *\nDisallow: /private"));
+    let moved = rules.url("/rules.txt");
+    let target = with_robots(move |call| call.redirect(&moved));
+    let private = target.url("/private");
+    let start = Site::new(move |call| match call.path() {
+        "/robots.txt" => call.reply(404, "", ""),
+        _ => call.redirect(&private),
+    });
+    assert!(!is_allowed(&polite(), &start.url("/")));
+    assert_eq!(target.paths(), ["/robots.txt"]);
+}
+
+#[test]
+fn an_endless_file_is_cut_and_its_start_still_applies() {
+    let site = with_robots(|call| {
+        let padding = "# padding\n".repeat(49_000);
+        call.send(format!(
+            "HTTP/1.1 200 OK\r\n\r\nUser-agent: *\n{padding}Disallow: /early\n"
+        ));
+        call.send(format!("{}Disallow: /late\n", &padding[..35_000]));
+        call.hang();
+    });
+    let fetcher = local().robots(true).max_body(4).build().unwrap();
+    assert!(!is_allowed(&fetcher, &site.url("/early")));
+    assert!(is_allowed(&fetcher, &site.url("/late")));
+}

@@ -1,0 +1,222 @@
+//! Safe defaults and clear errors. Every address here is loopback.
+
+use std::net::Ipv4Addr;
+
+use hardstop::fetch::{Error, Fetcher};
+use hardstop::net::Resolver;
+
+use crate::site::{Site, header, proxy_to};
+use crate::{Mock, On, local, mocked, page, text};
+
+fn all_on_loopback() -> Resolver {
+    Resolver::new(|_| Ok(vec![Ipv4Addr::LOCALHOST.into()]))
+}
+
+#[track_caller]
+fn assert_private(fetcher: &Fetcher, url: &str) {
+    let error = fetcher.fetch(url).unwrap_err();
+    assert!(matches!(error, Error::PrivateAddress { .. }), "{error:?}");
+    assert!(error.to_string().contains("allow_private_addresses"));
+}
+
+#[test]
+fn loopback_is_refused_before_connecting_however_it_is_named() {
+    let site = Site::new(|call| call.ok("secret"));
+    for robots in [true, false] {
+        let fetcher = Fetcher::builder()
+            .robots(robots)
+            .resolver(all_on_loopback())
+            .build()
+            .unwrap();
+        for host in [
+            "127.0.0.1",
+            "0x7f.1",
+            "[::ffff:127.0.0.1]",
+            "localhost",
+            "inner.test",
+        ] {
+            assert_private(&fetcher, &format!("http://{host}:{}/", site.address.port()));
+        }
+    }
+    assert_eq!(site.connections(), 0);
+}
+
+#[test]
+fn a_redirect_to_loopback_is_refused() {
+    let site = Site::new(|call| call.ok("secret"));
+    let inner = format!("http://inner.test:{}/", site.address.port());
+    let outer = Mock(On::Caller, move |url: &_| {
+        let mut page = page(url, "")?;
+        page.status = 302.try_into().unwrap();
+        page.headers.insert("location", inner.parse().unwrap());
+        Ok(page)
+    });
+    let builder = Fetcher::builder()
+        .resolver(all_on_loopback())
+        .route(|url| url.scheme() == "mock", outer);
+    for robots in [true, false] {
+        assert_private(
+            &builder.clone().robots(robots).build().unwrap(),
+            "mock://outer/",
+        );
+    }
+    assert_eq!(site.connections(), 0);
+}
+
+#[test]
+fn a_proxy_may_be_private_but_its_target_may_not() {
+    let site = Site::tls(|call| call.ok("tunnelled"));
+    let proxy = proxy_to(site.address);
+    let resolver = Resolver::new(|name| match name {
+        "inner.test" => Ok(vec![Ipv4Addr::LOCALHOST.into()]),
+        _ => Ok(vec![]),
+    });
+    let builder = Fetcher::builder().proxy(proxy.url("")).resolver(resolver);
+    let fetcher = builder.clone().build().unwrap();
+    assert_eq!(text(fetcher.fetch("http://outer.test/")), "forwarded");
+    assert_private(&fetcher, "http://inner.test/");
+    assert_private(&fetcher, &site.url("/"));
+    assert_eq!(
+        proxy.paths(),
+        ["http://outer.test/robots.txt", "http://outer.test/"]
+    );
+
+    let trusting = builder
+        .allow_private_addresses(true)
+        .root_certificates(site.certificate.clone().unwrap());
+    assert_eq!(
+        text(trusting.build().unwrap().fetch(&site.url("/"))),
+        "tunnelled"
+    );
+    assert_eq!(proxy.paths().last(), Some(&site.address.to_string()));
+}
+
+#[test]
+fn credentials_stay_within_their_origin_and_out_of_errors() {
+    let other = Site::new(|call| call.ok("other"));
+    let away = other.url("/");
+    let site = Site::new(move |call| match call.path() {
+        "/" => call.redirect(&format!(
+            "http://{}/next",
+            header(&call.head, "host").unwrap()
+        )),
+        "/next" => call.redirect(&away),
+        _ => call.close(),
+    });
+    let fetcher = local().build().unwrap();
+    let url = format!("http://me:hunter2@{}/", site.address);
+    assert_eq!(text(fetcher.fetch(&url)), "other");
+    for head in site.heads() {
+        assert_eq!(
+            header(&head, "authorization"),
+            Some("Basic bWU6aHVudGVyMg==")
+        );
+    }
+    assert_eq!(header(&other.heads()[0], "authorization"), None);
+    for failing in [url + "fail", "http://me:hunter2@[bad/".to_owned()] {
+        let error = fetcher.fetch(&failing).unwrap_err();
+        assert!(
+            !format!("{error} {error:?}").contains("hunter2"),
+            "{error:?}"
+        );
+    }
+}
+
+#[test]
+fn a_bad_url_says_what_is_wrong() {
+    let fetcher = local().resolver(all_on_loopback()).build().unwrap();
+    for (url, reason) in [
+        ("", "no scheme"),
+        ("a.test/page", "no scheme"),
+        ("http://", "empty host"),
+        ("http://127.0.0.1:99999/", "port"),
+        ("ftp://127.0.0.1/", "no route"),
+        (
+            &format!("http://127.0.0.1/{}", "é".repeat(5000)),
+            "bytes long",
+        ),
+    ] {
+        let error = fetcher.fetch(url).unwrap_err();
+        assert!(matches!(error, Error::BadUrl { .. }), "{error:?}");
+        assert!(error.to_string().contains(reason), "{error}");
+    }
+}
+
+#[test]
+fn the_longest_url_is_sent_whole() {
+    let site = Site::new(|call| call.echo_path());
+    let path = format!("/{}", "x".repeat(16 * 1024 - site.url("/").len()));
+    let fetcher = local().user_agent("a".repeat(1024)).build().unwrap();
+    assert_eq!(text(fetcher.fetch(&site.url(&path))), path);
+}
+
+#[test]
+fn a_redirect_loop_has_its_own_error_and_the_limit_is_exact() {
+    let site = Site::new(|call| match call.path()[1..].parse::<u32>() {
+        Ok(0) => call.ok("end"),
+        Ok(left) => call.redirect(&(left - 1).to_string()),
+        Err(_) => call.redirect("/loop"),
+    });
+    let fetcher = local().build().unwrap();
+    assert_eq!(text(fetcher.fetch(&site.url("/10"))), "end");
+    for path in ["/11", "/loop"] {
+        let result = fetcher.fetch(&site.url(path));
+        assert!(matches!(
+            result,
+            Err(Error::TooManyRedirects { limit: 10, .. })
+        ));
+    }
+    assert_eq!(
+        text(
+            local()
+                .max_redirects(0)
+                .build()
+                .unwrap()
+                .fetch(&site.url("/1"))
+        ),
+        "moved"
+    );
+}
+
+#[test]
+fn a_site_cannot_redirect_into_a_scheme_of_the_users() {
+    let site = Site::new(|call| call.redirect("mock://a/secret"));
+    let fetcher = mocked(On::Caller, |url| page(url, "secret"))
+        .build()
+        .unwrap();
+    assert!(matches!(
+        fetcher.fetch(&site.url("/")),
+        Err(Error::BadUrl { .. })
+    ));
+}
+
+#[test]
+fn a_certificate_failure_has_its_own_error() {
+    let site = Site::tls(|call| call.ok("hello"));
+    let trusting = local().root_certificates(site.certificate.clone().unwrap());
+    assert_eq!(
+        text(trusting.clone().build().unwrap().fetch(&site.url("/"))),
+        "hello"
+    );
+    let misnamed = format!("https://other.test:{}/", site.address.port());
+    for (builder, url) in [
+        (local(), site.url("/")),
+        (local().robots(true), site.url("/")),
+        (trusting.resolver(all_on_loopback()), misnamed),
+    ] {
+        let error = builder.build().unwrap().fetch(&url).unwrap_err();
+        assert!(matches!(error, Error::Certificate { .. }), "{error:?}");
+    }
+}
+
+#[test]
+fn a_bad_option_is_named() {
+    for (builder, name) in [
+        (local().user_agent("bot\r\nX-Forged: 1"), "user_agent"),
+        (local().proxy("socks5://127.0.0.1:1"), "proxy"),
+        (local().proxy("not a url"), "proxy"),
+        (local().root_certificates("not PEM"), "root_certificates"),
+    ] {
+        assert!(matches!(builder.build(), Err(Error::BadOption { option, .. }) if option == name));
+    }
+}
