@@ -7,7 +7,7 @@ use hardstop::fetch::{Error, Page, Trimmed};
 
 use crate::site::Site;
 use crate::support::*;
-use crate::{Mock, On, local, mocked, page, text};
+use crate::{Mock, On, mocked, page, text};
 
 #[test]
 fn only_a_protocol_that_cannot_keep_a_deadline_gets_a_helper() {
