@@ -142,7 +142,7 @@ fn a_protocols_error_keeps_its_cause() {
             .is::<std::fmt::Error>()
     );
 
-    let stop = hardstop::with_timeout(0 * MS, hardstop::check).unwrap_err();
+    let stop = hardstop::with_timeout(std::time::Duration::ZERO, hardstop::check).unwrap_err();
     assert!(matches!(
         std::io::Error::from(stop).into(),
         Error::Stopped(_)
