@@ -78,7 +78,7 @@ pub mod testing;
 pub mod thread;
 
 pub use error::{Cancelled, Error, Saturated, Timeout};
-pub use interrupt::*;
+pub use interrupt::interrupt_with;
 pub use pool::{Pool, PoolBuilder, PoolStats, Task, call};
 pub use scope::{
     CancelGuard, Stats, Token, WaitForStop, check, deadline, remaining, shield, sleep, stats,

@@ -15,7 +15,7 @@ mod unix;
 
 pub use abort::AbortHandle;
 pub use address::ToAddresses;
-pub use listener::*;
+pub use listener::TcpListener;
 pub use resolve::{Resolver, resolve};
 pub use tcp::TcpStream;
 pub use unix::UnixStream;
