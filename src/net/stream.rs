@@ -13,7 +13,7 @@ use socket2::Socket;
 
 use super::AbortHandle;
 use crate::error::{Error, Timeout};
-use crate::io::wait::poll;
+use crate::io::{must_wait, wait::poll};
 use crate::primitives::{Mutex, Time, now};
 use crate::scope;
 use crate::sys::socket::{SEND_FLAGS, prepare, unsent};
@@ -144,12 +144,6 @@ impl Stream {
 
 fn send_flags(may_block: bool) -> libc::c_int {
     SEND_FLAGS | if may_block { 0 } else { libc::MSG_DONTWAIT }
-}
-
-#[inline]
-fn must_wait(result: &io::Result<usize>) -> bool {
-    use io::ErrorKind::{Interrupted, WouldBlock};
-    (result.as_ref()).is_err_and(|error| matches!(error.kind(), WouldBlock | Interrupted))
 }
 
 /// How long a blocked call has seen nothing move.
