@@ -141,6 +141,8 @@ impl Node {
             }
             Err(_) => node.follow(&second),
         }
+        // Left as a leaf, it would hear of a later stop of `second` before an earlier one of `first`.
+        node.attach();
         node
     }
 
