@@ -81,6 +81,6 @@ pub use error::{Cancelled, Error, Saturated, Timeout};
 pub use interrupt::interrupt_with;
 pub use pool::{Pool, PoolBuilder, PoolStats, Task, call};
 pub use scope::{
-    CancelGuard, Stats, Token, WaitForStop, check, deadline, remaining, shield, sleep, stats,
+    CancelGuard, Stats, Token, WaitForStop, check, deadline, now, remaining, shield, sleep, stats,
     with_deadline, with_timeout, with_timeout_from,
 };

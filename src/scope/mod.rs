@@ -122,6 +122,18 @@ pub fn check() -> Result<(), Error> {
     current::check()
 }
 
+/// The time on the current scope's clock: [`Instant::now`], except under a
+/// [`testing::Clock`](crate::testing::Clock).
+///
+/// ```
+/// let clock = hardstop::testing::Clock::new();
+/// assert_eq!(clock.run(hardstop::now), clock.now());
+/// ```
+pub fn now() -> Instant {
+    let now = current::with(|current| current.clock().now());
+    now.instant().expect("a clock stops short of never")
+}
+
 /// The tightest deadline in force, if there is one.
 ///
 /// ```
