@@ -1,24 +1,178 @@
 //! Callers against helpers.
+//!
+//! Deadlines here are on a manual clock or never come, which spares loom the watchdog's thread.
 
-use super::{MS, explore, spawn};
+use std::time::Duration;
+
+use super::{Event, MS, advance, explore, reach, spawn_with, word, words};
 use crate::testing::Clock;
-use crate::{Error, Pool};
+use crate::{Pool, PoolStats, Token};
+
+const NEVER: Duration = Duration::MAX;
+
+/// Asserts that the totals count each of `outcomes` once, and nothing else.
+#[track_caller]
+fn assert_totals(pool: &Pool, outcomes: &[&str]) {
+    let count = |word| outcomes.iter().filter(|&&it| it == word).count() as u64;
+    let others = count("ok") + count("timeout") + count("saturated");
+    let stats = pool.stats();
+    let expected = PoolStats {
+        completed: count("ok"),
+        timed_out: count("timeout"),
+        rejected: count("saturated"),
+        cancelled: outcomes.len() as u64 - others,
+        ..stats
+    };
+    assert_eq!(stats, expected);
+}
+
+/// Sets its event when it is dropped.
+struct Value(Event);
+
+impl Drop for Value {
+    fn drop(&mut self) {
+        self.0.set();
+    }
+}
+
+#[test]
+fn a_call_handed_to_a_helper_that_is_retiring_runs() {
+    reach([false, true], || {
+        let pool = Pool::builder().max_threads(1).idle_timeout(MS).build();
+        let helper = || pool.call(NEVER, || loom::thread::current().id()).unwrap();
+        let first = helper();
+        advance(MS);
+        let was_reused = helper() == first;
+        assert!(pool.stats().threads <= 1);
+        was_reused
+    });
+}
+
+#[test]
+fn back_to_back_calls_on_a_pool_of_one_are_never_refused() {
+    explore(|| {
+        let pool = Pool::new(1);
+        assert_eq!(pool.call(NEVER, || 1), Ok(1));
+        assert_eq!(pool.call(NEVER, || 2), Ok(2));
+        assert_eq!(pool.stats().busy, 0);
+    });
+}
 
 #[test]
 fn a_result_racing_its_timeout_has_one_outcome() {
-    explore(|| {
-        let (clock, pool) = (Clock::new(), Pool::new(1));
-        let mover = spawn({
-            let clock = clock.clone();
-            move || clock.advance(MS)
-        });
-        let result = clock.run(|| pool.call(MS, || 7));
+    reach(words(["ok", "timeout"]), || {
+        let (clock, pool, dropped) = (Clock::new(), Pool::new(1), Event::default());
+        let value = Value(dropped.clone());
+        let mover = spawn_with(&clock, |clock| clock.advance(MS));
+        let outcome = word(&clock.run(|| pool.call(MS, || value)));
         mover.join().unwrap();
+        dropped.wait();
+        assert_totals(&pool, &[&outcome]);
+        outcome
+    });
+}
+
+#[test]
+fn work_that_returns_after_its_scope_stopped_is_never_a_success() {
+    explore(|| {
+        let (token, pool) = (Token::root(), Pool::new(1));
+        let own = token.clone();
+        let result = token.run(|| pool.call(NEVER, move || own.cancel()));
+        assert_eq!(word(&result), "cancelled");
+        assert_totals(&pool, &["cancelled"]);
+    });
+}
+
+#[test]
+fn of_two_callers_for_the_last_helper_at_least_one_gets_it() {
+    reach([0, 1], || {
+        let pool = Pool::new(1);
+        let other = spawn_with(&pool, |pool| word(&pool.call(NEVER, || ())));
+        let mine = word(&pool.call(NEVER, || ()));
+        assert_totals(&pool, &[&other.join().unwrap(), &mine]);
+        assert_eq!(pool.stats().threads, 1);
+        pool.stats().rejected
+    });
+}
+
+#[test]
+fn a_call_queued_as_the_helper_finishes_runs() {
+    explore(|| {
+        let pool = Pool::builder().max_threads(1).queue(1).build();
+        let first = pool.spawn(|| 1).unwrap();
+        assert_eq!(pool.call(NEVER, || 2), Ok(2));
+        assert_eq!(first.join(), Ok(1));
+    });
+}
+
+#[test]
+fn a_queued_task_that_is_cancelled_as_its_turn_comes_is_counted_once() {
+    reach(words(["ok", "cancelled"]), || {
+        let pool = Pool::builder().max_threads(1).queue(2).build();
+        let first = pool.spawn(|| ()).unwrap();
+        let second = pool.spawn(|| ()).unwrap();
+        second.cancel();
+        let outcome = word(&second.join());
+        assert_eq!((pool.call(NEVER, || ()), first.join()), (Ok(()), Ok(())));
+        assert_totals(&pool, &["ok", &outcome, "ok"]);
         let stats = pool.stats();
-        match result {
-            Ok(value) => assert_eq!((value, stats.completed, stats.timed_out), (7, 1, 0)),
-            Err(Error::Timeout(_)) => assert_eq!((stats.completed, stats.timed_out), (0, 1)),
-            Err(other) => panic!("{other}"),
-        }
+        assert_eq!((stats.busy, stats.stuck, stats.queued), (0, 0, 0));
+        outcome
+    });
+}
+
+#[test]
+fn a_value_is_dropped_once_when_its_task_is_let_go_as_it_finishes() {
+    for detaches in [false, true] {
+        explore(move || {
+            let (pool, dropped) = (Pool::new(1), Event::default());
+            let value = Value(dropped.clone());
+            let task = pool.spawn(|| value).unwrap();
+            match detaches {
+                true => task.detach(),
+                false => drop(task),
+            }
+            dropped.wait();
+        });
+    }
+}
+
+#[test]
+fn a_shutdown_ends_a_call_that_is_arriving() {
+    explore(|| {
+        let pool = Pool::new(1);
+        let closer = spawn_with(&pool, |pool| pool.shutdown());
+        let outcome = word(&pool.call(NEVER, || crate::sleep(NEVER)));
+        assert_eq!(outcome, "the pool was shut down");
+        closer.join().unwrap();
+        assert_totals(&pool, &[&outcome]);
+    });
+}
+
+#[test]
+fn a_shutdown_never_starts_queued_work() {
+    explore(|| {
+        let pool = Pool::builder().max_threads(1).queue(1).build();
+        let running = pool.spawn(|| crate::sleep(NEVER)).unwrap();
+        let ran = Event::default();
+        let queued = pool.spawn({
+            let ran = ran.clone();
+            move || ran.set()
+        });
+        pool.shutdown();
+        assert!(running.join().is_err() && queued.unwrap().join().is_err());
+        assert!(!ran.is_set());
+        assert_totals(&pool, &["cancelled"; 2]);
+    });
+}
+
+/// With no idle timeout, a helper that missed its dismissal would be a deadlock.
+#[test]
+fn a_helper_exits_when_its_pool_is_dropped_as_it_goes_idle() {
+    explore(|| {
+        let pool = Pool::builder().idle_timeout(NEVER).build();
+        let task = pool.spawn(|| ()).unwrap();
+        drop(pool);
+        assert_eq!(task.wait(), Ok(()));
     });
 }

@@ -1,69 +1,175 @@
-//! Arming, disarming and firing.
+//! Arming, disarming and firing, against the watchdog thread.
 
-use std::sync::Arc;
+use std::time::Duration;
 
-use loom::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use super::{MS, advance, explore, reach, spawn, until_check_fails, until_stopped, word, words};
+use crate::{Error, Token, check, shield, with_timeout};
 
-use super::{MS, advance, explore};
-use crate::scope::guarded;
-use crate::{Error, Token, with_timeout};
+/// Longer than the watchdog stays with nothing to do.
+const IDLE: Duration = Duration::from_secs(61);
+
+#[track_caller]
+fn assert_budget(cause: Error, budget: Duration) {
+    assert!(
+        matches!(&cause, Error::Timeout(timeout) if timeout.budget() == budget),
+        "{cause}"
+    );
+}
 
 #[test]
 fn a_deadline_armed_as_the_watchdog_goes_to_sleep_fires() {
     explore(|| {
-        let _far = Token::root().child_with_timeout(50 * MS);
+        let far = Token::root().child_with_timeout(50 * MS);
         let near = Token::root().child_with_timeout(MS);
         advance(2 * MS);
-        // The future never reads the clock, so only the watchdog can end this wait.
-        assert!(matches!(block_on(near.stopped()), Error::Timeout(_)));
+        assert_budget(until_stopped(&near), MS);
+        assert_eq!(far.check(), Ok(()));
     });
 }
 
 #[test]
-fn a_guard_that_returns_as_its_deadline_fires_is_killed_only_if_it_fails() {
+fn a_deadline_armed_as_the_watchdog_exits_fires() {
     explore(|| {
-        let killed = Arc::new(AtomicBool::new(false));
-        let kill = killed.clone();
+        drop(Token::root().child_with_timeout(MS));
+        advance(IDLE);
         let token = Token::root().child_with_timeout(MS);
-        let mover = super::spawn(|| advance(2 * MS));
-        let result = token.run(|| guarded(move |_| kill.store(true, Relaxed), || ()));
-        assert_eq!(killed.load(Relaxed), result.is_err());
-        mover.join().unwrap();
-        block_on(token.stopped());
-        assert_eq!(killed.load(Relaxed), result.is_err());
+        advance(2 * MS);
+        assert_budget(until_stopped(&token), MS);
     });
 }
 
 #[test]
-fn a_scope_that_was_left_does_not_stop_the_next() {
+fn two_first_deadlines_share_one_watchdog_and_both_fire() {
+    explore(|| {
+        let other = spawn(|| Token::root().child_with_timeout(MS));
+        let token = Token::root().child_with_timeout(2 * MS);
+        let other = other.join().unwrap();
+        advance(3 * MS);
+        assert_budget(until_stopped(&other), MS);
+        assert_budget(until_stopped(&token), 2 * MS);
+    });
+}
+
+#[test]
+fn a_deadline_does_not_fire_within_the_tick_before_it() {
+    explore(|| {
+        let early = Token::root().child_with_timeout(MS / 2);
+        let token = Token::root().child_with_timeout(MS);
+        advance(MS - Duration::from_nanos(1));
+        until_stopped(&early);
+        assert_eq!(token.check(), Ok(()));
+        advance(MS);
+        until_stopped(&token);
+    });
+}
+
+/// The second scope finds the slot covered by the first one's timer, which may fire at any point.
+#[test]
+fn a_scope_rearmed_as_the_old_timer_fires_is_refiled() {
     explore(|| {
         with_timeout(MS, || ());
-        advance(2 * MS);
-        assert_eq!(with_timeout(50 * MS, crate::check), Ok(()));
+        advance(MS);
+        with_timeout(2 * MS, || {
+            assert_eq!(check(), Ok(()));
+            advance(3 * MS);
+            assert_budget(until_check_fails(), 2 * MS);
+        });
     });
 }
 
-fn block_on(future: crate::WaitForStop) -> Error {
-    use crate::primitives::{Signal, Time};
-    use std::task::{Context, Poll, Wake};
+/// The timer that is replaced may already have left the wheel, and its key may be reused.
+#[test]
+fn a_tighter_scope_replaces_a_timer_that_is_firing() {
+    explore(|| {
+        with_timeout(8 * MS, || {
+            advance(5 * MS);
+            assert_eq!(check(), Ok(()));
+            with_timeout(MS, || {
+                advance(2 * MS);
+                assert_budget(until_check_fails(), MS);
+            });
+            assert_eq!(check(), Ok(()));
+        });
+    });
+}
 
-    struct Woken(AtomicBool, Signal);
-    impl Wake for Woken {
-        fn wake(self: Arc<Self>) {
-            // Not `store`, which loom does not order against a concurrent `swap`.
-            self.0.swap(true, Relaxed);
-            self.1.notify();
-        }
-    }
-    let woken = Arc::new(Woken(AtomicBool::new(false), Signal::default()));
-    let waker = woken.clone().into();
-    let mut future = std::pin::pin!(future);
-    loop {
-        if let Poll::Ready(cause) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            return cause;
-        }
-        woken
-            .1
-            .wait_until(Time::NEVER, || woken.0.swap(false, Relaxed));
-    }
+#[test]
+fn an_outer_deadline_fires_after_an_inner_scope_used_up_the_timer() {
+    explore(|| {
+        with_timeout(2 * MS, || {
+            advance(3 * MS / 2);
+            assert_eq!(shield(check), Ok(()));
+            advance(MS);
+            assert_budget(until_check_fails(), 2 * MS);
+        });
+    });
+}
+
+#[test]
+fn a_scope_that_is_left_as_it_fires_does_not_stop_the_next() {
+    reach(words(["ok", "timeout"]), || {
+        let first = with_timeout(MS, || {
+            advance(2 * MS);
+            check()
+        });
+        assert_eq!(check(), Ok(()));
+        assert_eq!(with_timeout(50 * MS, check), Ok(()));
+        word(&first)
+    });
+}
+
+/// The new token takes over the key of the one that fired.
+#[test]
+fn dropping_a_token_as_it_fires_leaves_other_timers_alone() {
+    explore(|| {
+        let old = Token::root().child_with_timeout(MS);
+        advance(2 * MS);
+        let new = Token::root().child_with_timeout(MS);
+        drop(old);
+        advance(2 * MS);
+        assert_budget(until_stopped(&new), MS);
+    });
+}
+
+#[test]
+fn a_token_that_outlives_its_scope_still_fires() {
+    explore(|| {
+        let token = spawn(|| with_timeout(MS, Token::inherit)).join().unwrap();
+        advance(2 * MS);
+        assert_budget(until_stopped(&token), MS);
+    });
+}
+
+#[test]
+fn a_zero_timeout_is_stopped_even_if_the_watchdog_is_late() {
+    explore(|| {
+        with_timeout(MS, || {
+            advance(2 * MS);
+            assert_budget(with_timeout(Duration::ZERO, check).unwrap_err(), MS);
+        });
+    });
+}
+
+#[test]
+fn a_cancel_after_the_deadline_is_not_the_cause_even_if_the_watchdog_is_late() {
+    explore(|| {
+        let parent = Token::root();
+        let child = parent.child_with_timeout(MS);
+        advance(2 * MS);
+        parent.cancel();
+        assert_budget(child.check().unwrap_err(), MS);
+    });
+}
+
+#[test]
+fn a_cancel_in_the_tick_that_fires_leaves_one_cause() {
+    reach(words(["cancelled", "timeout"]), || {
+        let token = Token::root().child_with_timeout(MS);
+        let mover = spawn(|| advance(2 * MS));
+        token.cancel();
+        let first = token.check();
+        mover.join().unwrap();
+        assert_eq!(token.child().check(), first);
+        word(&first)
+    });
 }

@@ -4,6 +4,9 @@
 //! `advance`. That wakes just the waits that are due, since a broadcast would hide lost wake-ups.
 //! loom also needs every thread to end: once the model's closure has returned, each timed wait
 //! jumps to its end, and so the watchdog and idle helpers exit by their normal paths.
+//!
+//! loom runs all of a model's threads on one real thread, and switches only inside its own calls.
+//! So the clock and the lists of waiters are plain memory, with a [`Step`] before each use.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -11,72 +14,121 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
-use std::{io, ptr};
+use std::{io, mem, ptr, thread};
 
 use super::Time;
 
 pub(crate) use loom::sync::atomic;
 
-use atomic::Ordering::Relaxed;
+/// In words. loom's default cannot hold a panic's backtrace.
+pub(crate) const STACK_SIZE: usize = 1 << 15;
 
-/// loom's default of 32 KiB cannot hold a panic's backtrace.
-const STACK_SIZE: usize = 1 << 16;
-
-/// loom's macro does not take `const` initialisers.
+/// Like `thread_local!`. loom's macro does not take `const` initialisers.
 macro_rules! per_thread {
     ($(#[$meta:meta])* static $name:ident: $type:ty = const $init:block;) => {
-        loom::thread_local!($(#[$meta])* static $name: $type = $init);
+        $crate::primitives::per_thread!($(#[$meta])* static $name: $type = $init;);
     };
     ($(#[$meta:meta])* static $name:ident: $type:ty = $init:expr;) => {
-        loom::thread_local!($(#[$meta])* static $name: $type = $init);
+        $(#[$meta])*
+        static $name: $crate::primitives::LocalKey<$type> = {
+            use $crate::primitives::{Local, LocalKey};
+            loom::thread_local!(static KEY: Local<$type> = Local(Some($init)));
+            LocalKey(&KEY)
+        };
     };
 }
 pub(crate) use per_thread;
 
+pub(crate) struct LocalKey<T: 'static>(pub(crate) &'static loom::thread::LocalKey<Local<T>>);
+
+/// Leaks its value if the model fails. loom then drops it outside the model, where a destructor
+/// that locks would turn the failure into an abort.
+pub(crate) struct Local<T>(pub(crate) Option<T>);
+
+impl<T> LocalKey<T> {
+    pub(crate) fn with<R>(&self, work: impl FnOnce(&T) -> R) -> R {
+        self.try_with(work).expect("not yet destroyed")
+    }
+
+    pub(crate) fn try_with<R>(
+        &self,
+        work: impl FnOnce(&T) -> R,
+    ) -> Result<R, loom::thread::AccessError> {
+        (self.0).try_with(|local| work(local.0.as_ref().expect("only `drop` takes it")))
+    }
+}
+
+impl<T> Drop for Local<T> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            mem::forget(self.0.take());
+        }
+    }
+}
+
+/// Makes loom try the uses of something in every order. Unlike a lock, it synchronises no memory,
+/// so it cannot stand in for an ordering that the code lacks.
+#[derive(Default)]
+struct Step(loom::sync::Condvar);
+
+impl Step {
+    fn take(&self) {
+        self.0.notify_one();
+    }
+}
+
 /// What stands for the process in one execution.
+#[derive(Default)]
 struct World {
-    now: atomic::AtomicI64,
-    sleepers: Mutex<Sleepers>,
+    step: Step,
+    nanos: Cell<i64>,
+    timed_waits: RefCell<Vec<(Time, Arc<Waiter>)>>,
+    model_returned: Cell<bool>,
     globals: RefCell<HashMap<*const (), Rc<dyn Any>>>,
 }
 
-#[derive(Default)]
-struct Sleepers {
-    waiting: Vec<(Time, Arc<Waiter>)>,
-    model_returned: bool,
+impl World {
+    fn now(&self) -> Time {
+        // Time only jumps from here on, and the order of those jumps is not worth exploring.
+        if !self.model_returned.get() {
+            self.step.take();
+        }
+        Time(self.nanos.get())
+    }
+
+    fn wake_until(&self, time: Time) {
+        let mut waits = self.timed_waits.borrow_mut();
+        for (_, waiter) in waits.extract_if(.., |(until, _)| *until <= time) {
+            waiter.wake();
+        }
+    }
 }
 
 /// loom makes its statics anew for each execution, and drops them when the closure returns.
 struct Execution;
 
-// loom runs all of a model's threads on one real thread, so they share this.
 std::thread_local!(static WORLD: RefCell<Option<Rc<World>>> = const { RefCell::new(None) });
 loom::thread_local!(static KNOWS_WORLD: Cell<bool> = Cell::new(false));
 loom::lazy_static!(static ref EXECUTION: Execution = Execution::begin(););
 
 impl Execution {
     fn begin() -> Execution {
-        WORLD.set(Some(Rc::new(World {
-            now: atomic::AtomicI64::new(0),
-            sleepers: Mutex::default(),
-            globals: RefCell::default(),
-        })));
+        WORLD.set(Some(Rc::default()));
         Execution
     }
 }
 
 impl Drop for Execution {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            return;
-        }
         let world = current_world();
-        let mut sleepers = world.sleepers.lock();
-        sleepers.model_returned = true;
-        for (_, waiter) in sleepers.waiting.drain(..) {
-            waiter.wake();
+        if thread::panicking() {
+            // As for `Local`: a failed model leaves jobs and nodes in its globals.
+            return mem::forget(world);
         }
+        world.model_returned.set(true);
+        world.wake_until(Time::NEVER);
     }
 }
 
@@ -96,19 +148,16 @@ fn world() -> Rc<World> {
 }
 
 pub(crate) fn now() -> Time {
-    Time(world().now.load(Relaxed))
+    world().now()
 }
 
 /// Moves the virtual clock, and wakes the timed waits that this makes due.
 #[cfg(test)]
 pub(crate) fn advance(duration: Duration) {
     let world = world();
-    let mut sleepers = world.sleepers.lock();
-    let now = now().plus(duration);
-    world.now.store(now.0, Relaxed);
-    for (_, waiter) in sleepers.waiting.extract_if(.., |(until, _)| *until <= now) {
-        waiter.wake();
-    }
+    let now = world.now().plus(duration);
+    world.nanos.set(now.0);
+    world.wake_until(now);
 }
 
 pub(crate) const fn tuning(_: Duration) -> Duration {
@@ -179,6 +228,10 @@ impl<T> MutexGuard<'_, T> {
         *guard = guard.mutex.lock();
         result
     }
+
+    pub(crate) fn bump(guard: &mut Self) {
+        MutexGuard::unlocked(guard, || ());
+    }
 }
 
 impl<T> Deref for MutexGuard<'_, T> {
@@ -196,66 +249,76 @@ impl<T> DerefMut for MutexGuard<'_, T> {
 }
 
 /// One wait, which either a notification or the clock ends.
-#[derive(Default)]
 struct Waiter {
-    woken: loom::sync::Mutex<bool>,
-    changed: loom::sync::Condvar,
+    thread: loom::thread::Thread,
+    is_parked: std::sync::atomic::AtomicBool,
+    is_woken: std::sync::atomic::AtomicBool,
 }
 
 impl Waiter {
     fn wake(&self) {
-        *self.woken.lock().expect("no panic under a lock") = true;
-        self.changed.notify_one();
+        self.is_woken.store(true, Relaxed);
+        // loom's `unpark` would also release a thread that is blocked on a lock.
+        if self.is_parked.swap(false, Relaxed) {
+            self.thread.unpark();
+        }
     }
 
     fn wait(&self) {
-        let woken = self.woken.lock().expect("no panic under a lock");
-        if !*woken {
-            drop(self.changed.wait(woken));
+        while !self.is_woken.load(Relaxed) {
+            self.is_parked.store(true, Relaxed);
+            loom::thread::park();
         }
     }
 
-    fn wait_until(self: &Arc<Self>, until: Time) {
-        if until == Time::NEVER {
-            return self.wait();
-        }
+    fn wake_at(self: &Arc<Self>, until: Time) {
         let world = world();
-        let mut sleepers = world.sleepers.lock();
-        if sleepers.model_returned {
-            world.now.store(now().max(until).0, Relaxed);
-        } else if now() < until {
-            sleepers.waiting.push((until, self.clone()));
-            drop(sleepers);
-            self.wait();
+        if world.now() >= until {
+            self.wake();
+        } else if world.model_returned.get() {
+            world.nanos.set(until.0);
+            self.wake();
+        } else {
+            world.timed_waits.borrow_mut().push((until, self.clone()));
         }
     }
 }
 
 #[derive(Default)]
-pub(crate) struct Condvar(std::sync::Mutex<VecDeque<Arc<Waiter>>>);
+pub(crate) struct Condvar {
+    step: Step,
+    /// Never held across a switch of threads.
+    waiters: parking_lot::Mutex<VecDeque<Arc<Waiter>>>,
+}
 
 impl Condvar {
-    /// Never held across a call into loom, which may switch threads.
-    fn waiters(&self) -> std::sync::MutexGuard<'_, VecDeque<Arc<Waiter>>> {
-        self.0.lock().expect("no panic under a lock")
-    }
-
     pub(crate) fn wait_until<T>(&self, guard: &mut MutexGuard<'_, T>, until: Time) {
-        let waiter = Arc::new(Waiter::default());
-        self.waiters().push_back(waiter.clone());
+        let waiter = Arc::new(Waiter {
+            thread: loom::thread::current(),
+            is_parked: false.into(),
+            is_woken: false.into(),
+        });
+        // A notification may come here, after the caller's test and before it is listed.
+        self.step.take();
+        self.waiters.lock().push_back(waiter.clone());
+        if until != Time::NEVER {
+            waiter.wake_at(until);
+        }
         MutexGuard::unlocked(guard, || {
-            waiter.wait_until(until);
-            self.waiters().retain(|other| !Arc::ptr_eq(other, &waiter));
+            waiter.wait();
+            (self.waiters.lock()).retain(|other| !Arc::ptr_eq(other, &waiter));
         });
     }
 
     pub(crate) fn notify_one(&self) {
-        let waiter = self.waiters().pop_front();
+        self.step.take();
+        let waiter = self.waiters.lock().pop_front();
         waiter.inspect(|waiter| waiter.wake());
     }
 
     pub(crate) fn notify_all(&self) {
-        let waiters = std::mem::take(&mut *self.waiters());
+        self.step.take();
+        let waiters = mem::take(&mut *self.waiters.lock());
         waiters.iter().for_each(|waiter| waiter.wake());
     }
 }
