@@ -19,7 +19,7 @@ use crate::sys;
 
 const TICK_NANOS: u64 = 1 << 14;
 const IDLE_EXIT: Duration = Duration::from_secs(60);
-/// Timers taken per hold of the lock, so that a burst does not shut out threads that are filing.
+/// Timers fired or moved per hold of the lock, so that a burst does not shut out threads that are filing.
 const BATCH: usize = 64;
 /// `wakes_at` while the thread is not asleep: earlier than any deadline, so nobody notifies it.
 const AWAKE: Time = Time(i64::MIN);
@@ -83,7 +83,8 @@ pub(super) fn file(at: Time, target: Target) -> Result<Key, Error> {
     }
     let tick = at.nanos_since(Time(0)).div_ceil(TICK_NANOS);
     let key = state.wheel.insert(tick, target);
-    watchdog.wake_by(state, time_of(tick));
+    let first_work = time_of(state.wheel.next_tick_for(tick));
+    watchdog.wake_by(state, first_work);
     Ok(key)
 }
 
@@ -120,6 +121,10 @@ fn run() {
         state.take_due(now, &mut due);
         if !due.is_empty() {
             MutexGuard::unlocked(&mut state, || due.drain(..).for_each(|due| fire(&due)));
+            continue;
+        }
+        if state.wheel.prepare(BATCH) {
+            MutexGuard::bump(&mut state);
             continue;
         }
         let exit = state.emptied_at.plus(IDLE_EXIT);

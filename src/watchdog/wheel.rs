@@ -1,22 +1,25 @@
 //! A hierarchical timing wheel over integer ticks. It has no clock and no lock.
 //!
-//! A tick is read as eleven base-64 digits. An entry lives on the level of the highest digit in
-//! which its tick differs from the cursor, in the slot that this digit names.
+//! A slot spans 64 times as many ticks as one on the level below. Each level is a ring of the 128
+//! slots from the cursor on, and an entry goes into the lowest ring that reaches it. Since a ring
+//! spans two slots of the level above, a slot's entries fit below a whole span before they can be
+//! due. [`Wheel::prepare`] uses that time to move them a few at once, so a crowd delays nobody.
 //!
 //! Invariants:
-//! 1. No entry is behind the cursor, so no level wraps around.
-//! 2. Hence the first occupied slot of the lowest occupied level holds the earliest entries.
-//! 3. The cursor enters a slot above level 0 only by spreading its entries over the levels below.
+//! 1. No entry is behind the cursor or a whole ring ahead of it, so a slot never mixes two laps.
+//! 2. Above level 0, every occupied slot starts after the cursor: the cursor enters a slot only by
+//!    moving all that is left in it to the levels below.
+//! 3. Hence the entries at the cursor, on level 0, are the earliest.
 
 use slab::Slab;
 
-const DIGIT_BITS: u32 = 6;
-const SLOTS: usize = 1 << DIGIT_BITS;
-const LEVELS: usize = u64::BITS.div_ceil(DIGIT_BITS) as usize;
+const LEVEL_BITS: u32 = 6;
+const SLOTS: usize = 2 << LEVEL_BITS;
+const LEVELS: usize = u64::BITS.div_ceil(LEVEL_BITS) as usize;
 
 /// Ends a list.
 const NIL: u32 = u32::MAX;
-/// The first entry of a list has, as its `previous`, this plus the number of its slot.
+/// The first entry of a list has, as its `previous`, this plus the index of its slot.
 const FIRST_SLOT: u32 = NIL - (LEVELS * SLOTS) as u32;
 /// An empty wheel keeps room for this many entries.
 const KEPT_CAPACITY: usize = 1024;
@@ -37,12 +40,40 @@ struct Entry<T> {
     next: u32,
 }
 
+#[derive(Clone, Copy)]
+struct Slot {
+    level: usize,
+    /// Counted from tick 0, not around the ring.
+    number: u64,
+}
+
+impl Slot {
+    fn holding(tick: u64, level: usize) -> Slot {
+        let number = tick >> (level as u32 * LEVEL_BITS);
+        Slot { level, number }
+    }
+
+    fn index(self) -> usize {
+        self.level * SLOTS + self.number as usize % SLOTS
+    }
+
+    fn start(self) -> u64 {
+        self.number << (self.level as u32 * LEVEL_BITS)
+    }
+
+    /// When its entries fit on the level below or, on level 0, are due.
+    fn ripe_at(self) -> u64 {
+        let number = self.number - u64::from(self.level > 0);
+        Slot { number, ..self }.start()
+    }
+}
+
 pub(crate) struct Wheel<T> {
     entries: Slab<Entry<T>>,
     /// The first entry of each slot, level by level.
     heads: Box<[u32]>,
     /// One bit per slot.
-    occupied: [u64; LEVELS],
+    occupied: [u128; LEVELS],
     cursor: u64,
 }
 
@@ -97,49 +128,82 @@ impl<T> Wheel<T> {
         Some(entry.value)
     }
 
-    /// When [`Wheel::due`] next has work. No entry is earlier than this.
+    /// When [`Wheel::due`] or [`Wheel::prepare`] next has work. No entry is earlier than this.
     pub(crate) fn next_tick(&self) -> Option<u64> {
-        self.first_slot().map(|(_, start)| start)
+        self.first_slots().map(Slot::ripe_at).min()
+    }
+
+    /// What [`Wheel::next_tick`] would be if an entry inserted now for `tick` were the only one.
+    pub(crate) fn next_tick_for(&self, tick: u64) -> u64 {
+        self.slot_for(tick.max(self.cursor)).ripe_at()
     }
 
     /// The earliest entry that is due at `now`, with its tick. It stays until it is removed.
     pub(crate) fn due(&mut self, now: u64) -> Option<(Key, u64)> {
-        while let Some((slot, start)) = self.first_slot().filter(|&(_, start)| start <= now) {
-            self.cursor = start;
-            if slot < SLOTS {
-                return Some((Key(self.heads[slot]), start));
+        let head = self.heads[Slot::holding(self.cursor, 0).index()];
+        if head != NIL {
+            return (self.cursor <= now).then_some((Key(head), self.cursor));
+        }
+        // Of slots that start together the highest is first, which keeps invariant 2.
+        while let Some(slot) = self.first_slots().rev().min_by_key(|slot| slot.start())
+            && slot.start() <= now
+        {
+            self.cursor = slot.start();
+            if slot.level == 0 {
+                return Some((Key(self.heads[slot.index()]), self.cursor));
             }
-            self.cascade(slot);
+            self.move_down(slot, usize::MAX);
         }
         self.cursor = self.cursor.max(now);
         None
     }
 
-    /// The earliest occupied slot, and the first tick that it covers.
-    fn first_slot(&self) -> Option<(usize, u64)> {
-        let level = self.occupied.iter().position(|&bits| bits != 0)?;
-        let digit = self.occupied[level].trailing_zeros();
-        let shift = level as u32 * DIGIT_BITS;
-        let higher_digits = self.cursor & u64::MAX.unbounded_shl(shift + DIGIT_BITS);
-        let start = higher_digits | u64::from(digit) << shift;
-        Some((level * SLOTS + digit as usize, start))
+    /// Does up to `limit` entries' worth of the work that [`Wheel::due`] would later have to do all
+    /// at once, the most urgent first. `false` if there was none.
+    pub(crate) fn prepare(&mut self, limit: usize) -> bool {
+        let is_ripe = |slot: &Slot| slot.level > 0 && slot.ripe_at() <= self.cursor;
+        let ripe = self.first_slots().find(is_ripe);
+        ripe.inspect(|&slot| self.move_down(slot, limit)).is_some()
     }
 
-    fn cascade(&mut self, slot: usize) {
-        let mut index = self.heads[slot];
-        self.set_head(slot, NIL);
-        while index != NIL {
-            let next = self.entries[index as usize].next;
-            self.link(index);
-            index = next;
+    /// The earliest occupied slot of each level that has one, lowest level first.
+    fn first_slots(&self) -> impl DoubleEndedIterator<Item = Slot> {
+        let levels = self.occupied.iter().enumerate();
+        levels.filter(|&(_, &bits)| bits != 0).map(|(level, bits)| {
+            let mut slot = Slot::holding(self.cursor, level);
+            let from_cursor = bits.rotate_right((slot.number % SLOTS as u64) as u32);
+            slot.number += u64::from(from_cursor.trailing_zeros());
+            slot
+        })
+    }
+
+    fn slot_for(&self, tick: u64) -> Slot {
+        // No lower ring is long enough. This one may end just short, but then the next does not.
+        let distance = (tick - self.cursor) >> 1;
+        let slot = Slot::holding(tick, ((distance | 1).ilog2() / LEVEL_BITS) as usize);
+        match slot.number - Slot::holding(self.cursor, slot.level).number < SLOTS as u64 {
+            true => slot,
+            false => Slot::holding(tick, slot.level + 1),
         }
     }
 
+    fn move_down(&mut self, slot: Slot, limit: usize) {
+        let mut index = self.heads[slot.index()];
+        for _ in 0..limit {
+            let next = self.entries[index as usize].next;
+            self.link(index);
+            index = next;
+            if index == NIL {
+                return self.set_head(slot.index(), NIL);
+            }
+        }
+        self.entries[index as usize].previous = FIRST_SLOT + slot.index() as u32;
+        self.set_head(slot.index(), index);
+    }
+
     fn link(&mut self, index: u32) {
+        let slot = self.slot_for(self.entries[index as usize].tick).index();
         let entry = &mut self.entries[index as usize];
-        let level = ((entry.tick ^ self.cursor) | 1).ilog2() / DIGIT_BITS;
-        let digit = (entry.tick >> (level * DIGIT_BITS)) as usize % SLOTS;
-        let slot = level as usize * SLOTS + digit;
         let next = self.heads[slot];
         entry.previous = FIRST_SLOT + slot as u32;
         entry.next = next;

@@ -16,7 +16,11 @@ use crate::report::{Group, Target, compare, compare_all, metric, versioned};
 use crate::scopes::runtime;
 use crate::streams::connected;
 
-pub(crate) const GROUPS: &[Group] = &[("late-read", blocked_read), ("late-crowd", crowd)];
+pub(crate) const GROUPS: &[Group] = &[
+    ("late-read", blocked_read),
+    ("late-crowd", crowd),
+    ("late-cascade", cascade),
+];
 
 const BUDGET: Duration = Duration::from_millis(10);
 
@@ -80,37 +84,38 @@ impl Wake for Stamp {
     }
 }
 
-/// The median and p99 lateness of the wakers of 100,000 timers that expire within `spread`.
+fn armed<F: Future>(timer: F, waker: &Waker) -> Pin<Box<F>> {
+    let mut timer = Box::pin(timer);
+    let poll = timer.as_mut().poll(&mut Context::from_waker(waker));
+    assert!(poll.is_pending());
+    timer
+}
+
+/// How late the waker of each deadline is called. None of them is after `end`.
+fn lateness<F: Future>(
+    deadlines: impl Iterator<Item = Instant>,
+    end: Instant,
+    timer: impl Fn(Instant) -> F,
+) -> Vec<f64> {
+    let arm = |deadline| {
+        let stamp = Arc::<Stamp>::default();
+        let timer = armed(timer(deadline), &stamp.clone().into());
+        (deadline, stamp, timer)
+    };
+    let timers: Vec<_> = deadlines.map(arm).collect();
+    thread::sleep((end + Duration::from_millis(200)) - Instant::now());
+    let late = timers.iter().map(|(deadline, stamp, _)| {
+        let woken = stamp.0.get().expect("lost");
+        micros(woken.checked_duration_since(*deadline).expect("early"))
+    });
+    late.collect()
+}
+
+/// The median and p99 lateness of 100,000 timers that expire within `spread`.
 fn crowd_lateness<F: Future>(spread: Duration, timer: impl Fn(Instant) -> F) -> [f64; 2] {
     let start = Instant::now() + Duration::from_millis(300);
-    let arm = |_| {
-        let (deadline, stamp) = (
-            start + spread.mul_f64(fastrand::f64()),
-            Arc::<Stamp>::default(),
-        );
-        let mut future: Pin<Box<F>> = Box::pin(timer(deadline));
-        let waker = Waker::from(stamp.clone());
-        assert!(
-            future
-                .as_mut()
-                .poll(&mut Context::from_waker(&waker))
-                .is_pending()
-        );
-        (deadline, stamp, future)
-    };
-    let timers: Vec<_> = (0..100_000).map(arm).collect();
-    thread::sleep((start + spread + Duration::from_millis(200)) - Instant::now());
-    let late = timers.iter().map(|(deadline, stamp, _)| {
-        micros(
-            stamp
-                .0
-                .get()
-                .expect("lost")
-                .checked_duration_since(*deadline)
-                .expect("early"),
-        )
-    });
-    percentiles(late.collect(), [50.0, 99.0])
+    let deadlines = (0..100_000).map(|_| start + spread.mul_f64(fastrand::f64()));
+    percentiles(lateness(deadlines, start + spread, timer), [50.0, 99.0])
 }
 
 fn crowd() {
@@ -135,4 +140,32 @@ fn crowd() {
             || crowd_lateness(spread, |deadline| tokio::time::sleep_until(deadline.into())),
         );
     }
+}
+
+/// The p99 and worst lateness of one short timer per millisecond, while 1,000,000 that expire just
+/// after them are moved down the wheel.
+fn lateness_before_a_crowd<F: Future>(timer: impl Fn(Instant) -> F) -> [f64; 2] {
+    let start = Instant::now() + Duration::from_millis(600);
+    let end = start + Duration::from_millis(1000);
+    let spread = Duration::from_millis(100);
+    let later = |_| end + Duration::from_millis(10) + spread.mul_f64(fastrand::f64());
+    let _crowd: Vec<_> = (0..1_000_000)
+        .map(|it| armed(timer(later(it)), Waker::noop()))
+        .collect();
+    assert!(Instant::now() < start, "arming took too long");
+    let deadlines = (0..1000).map(|it| start + Duration::from_millis(it));
+    percentiles(lateness(deadlines, end, timer), [99.0, 100.0])
+}
+
+fn cascade() {
+    let (root, runtime) = (Token::root(), runtime());
+    let _context = runtime.enter();
+    let works = ["p99", "worst"].map(|rank| format!("Lateness ahead of 1,000,000 others, {rank}"));
+    compare_all(
+        works.each_ref().map(|it| metric(it, "µs", Target::None)),
+        &versioned("tokio"),
+        5,
+        || lateness_before_a_crowd(|deadline| root.child_with_deadline(deadline).stopped()),
+        || lateness_before_a_crowd(|deadline| tokio::time::sleep_until(deadline.into())),
+    );
 }
