@@ -92,6 +92,23 @@ fn all_three_pipes_move_at_once() {
 }
 
 #[test]
+fn input_may_be_empty_or_left_unread() {
+    let runner = Runner::new().stdin(vec![0; 1 << 20]);
+    assert!(
+        runner
+            .status(&mut sh("exec <&-; sleep 0.05"))
+            .unwrap()
+            .success()
+    );
+    assert_eq!(runner.stdin("").output(&mut sh("cat")).unwrap().stdout, b"");
+    assert!(
+        process::status(sh("cat").stdin(Stdio::piped()))
+            .unwrap()
+            .success()
+    );
+}
+
+#[test]
 fn a_program_that_is_missing_is_named() {
     let error = process::output(&mut Command::new("no-such-program")).unwrap_err();
     assert!(
@@ -303,7 +320,7 @@ fn a_child_can_prompt_on_the_terminal() {
                 .unwrap()
                 .success()
         );
-        let mut asks = sh("echo '<secret?>' >/dev/tty; head -n 1 /dev/tty");
+        let mut asks = sh("cat; echo '<secret?>' >/dev/tty; head -n 1 /dev/tty");
         let output = with_timeout(HOUR, || process::output(&mut asks)).unwrap();
         assert_eq!(output.stdout, b"hush\n");
     }) else {

@@ -4,7 +4,7 @@
 //! space where it now uses `posix_spawn`.
 
 use std::hash::{BuildHasher, RandomState};
-use std::io;
+use std::io::{self, PipeReader};
 use std::process::{self, Child, Command, Stdio};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -17,11 +17,12 @@ pub(super) enum Mode {
 pub(super) fn spawn(
     command: &mut Command,
     mode: Mode,
-    feeds_stdin: bool,
+    input: Option<PipeReader>,
 ) -> io::Result<(Child, Option<String>)> {
     let [stdin, stdout, stderr] = settings(command);
-    if feeds_stdin {
-        command.stdin(Stdio::piped());
+    let has_input = input.is_some();
+    if let Some(input) = input {
+        command.stdin(input);
     } else if mode == Mode::Capture && stdin == Setting::Unset {
         command.stdin(Stdio::null());
     }
@@ -40,6 +41,9 @@ pub(super) fn spawn(
     set_outputs(command, stand_in);
     let spawned = spawn_marked(command);
     set_outputs(command, Stdio::piped);
+    if has_input {
+        command.stdin(Stdio::null());
+    }
     spawned
 }
 

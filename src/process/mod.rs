@@ -19,7 +19,8 @@
 //!
 //! Streams that you have configured are respected. std cannot unset a stream, so the ones that
 //! [`output`] fills in stay set: stdin to null, and stdout and stderr to piped. The command can be
-//! run again by `output`, here or in std, or by [`status`].
+//! run again by `output`, here or in std, or by [`status`], whose child then finds stdin empty.
+//! Set the streams anew before you pass it to std's `spawn` or `status`.
 
 mod command;
 mod error;

@@ -1,6 +1,6 @@
 //! Feeds a child's stdin and drains its stdout and stderr, all at once and on the calling thread.
 
-use std::io;
+use std::io::{self, PipeReader, PipeWriter};
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::process::Child;
@@ -15,8 +15,7 @@ use crate::primitives::Time;
 const CHUNK: usize = 64 << 10;
 
 pub(super) struct Pipes<'a> {
-    stdin: Option<OwnedFd>,
-    unsent: &'a [u8],
+    stdin: Option<Input<'a>>,
     /// stdout and stderr, each until its end.
     outputs: [Option<OwnedFd>; 2],
     captured: [Vec<u8>; 2],
@@ -24,25 +23,43 @@ pub(super) struct Pipes<'a> {
     overflowed: bool,
 }
 
+/// A pipe with the bytes that have yet to go through it.
+pub(super) struct Input<'a> {
+    writer: PipeWriter,
+    /// Kept open, or a child that left its input unread would raise `SIGPIPE` in this process.
+    reader: PipeReader,
+    unsent: &'a [u8],
+}
+
+impl<'a> Input<'a> {
+    pub(super) fn new(unsent: &'a [u8]) -> io::Result<Input<'a>> {
+        let (reader, writer) = io::pipe()?;
+        // Nobody else has this end, so its flags are ours to set.
+        rustix::io::ioctl_fionbio(&writer, true)?;
+        Ok(Input {
+            writer,
+            reader,
+            unsent,
+        })
+    }
+
+    pub(super) fn childs_end(&self) -> io::Result<PipeReader> {
+        self.reader.try_clone()
+    }
+}
+
 impl<'a> Pipes<'a> {
-    pub(super) fn new(child: &mut Child, input: &'a [u8], max_output: usize) -> Pipes<'a> {
-        let stdin = child.stdin.take().filter(|_| !input.is_empty());
+    pub(super) fn new(child: &mut Child, stdin: Option<Input<'a>>, max_output: usize) -> Pipes<'a> {
+        // If the command itself asked for a pipe, nobody can write to it.
+        drop(child.stdin.take());
         let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
         Pipes {
-            stdin: stdin.map(OwnedFd::from),
-            unsent: input,
+            stdin,
             outputs: [stdout.map(OwnedFd::from), stderr.map(OwnedFd::from)],
             captured: Default::default(),
             room: max_output,
             overflowed: false,
         }
-    }
-
-    /// Nobody else has our end of stdin, so its flags are ours to set. The outputs need none: they
-    /// are read only when ready.
-    pub(super) fn prepare(&self) -> io::Result<()> {
-        let unblock = |stdin| rustix::io::ioctl_fionbio(stdin, true);
-        Ok(self.stdin.iter().try_for_each(unblock)?)
     }
 
     pub(super) fn has_open_output(&self) -> bool {
@@ -68,7 +85,11 @@ impl<'a> Pipes<'a> {
     ) -> io::Result<()> {
         let outputs = self.outputs.iter().flatten();
         let sources: Vec<_> = (outputs.map(|pipe| (pipe.as_fd(), PollFlags::IN)))
-            .chain(self.stdin.iter().map(|pipe| (pipe.as_fd(), PollFlags::OUT)))
+            .chain(
+                self.stdin
+                    .iter()
+                    .map(|it| (it.writer.as_fd(), PollFlags::OUT)),
+            )
             .chain(also.map(|fd| (fd, PollFlags::IN)))
             .collect();
         let mut ready = waiter.wait(&sources, until)?.into_iter();
@@ -122,17 +143,15 @@ impl<'a> Pipes<'a> {
     }
 
     fn write(&mut self) -> io::Result<()> {
-        let Some(pipe) = &self.stdin else {
+        let Some(input) = &mut self.stdin else {
             return Ok(());
         };
-        match rustix::io::write(pipe, self.unsent) {
-            Ok(length) => self.unsent = &self.unsent[length..],
+        match rustix::io::write(&input.writer, input.unsent) {
+            Ok(length) => input.unsent = &input.unsent[length..],
             Err(Errno::AGAIN | Errno::INTR) => {}
-            // The child wants no more.
-            Err(Errno::PIPE) => self.unsent = &[],
             Err(error) => return Err(error.into()),
         }
-        if self.unsent.is_empty() {
+        if input.unsent.is_empty() {
             self.stdin = None;
         }
         Ok(())

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 use super::command::{self, Mode};
-use super::pipes::Pipes;
+use super::pipes::{Input, Pipes};
 use super::tree::Tree;
 use super::{ErrorKind, Runner};
 use crate::io::wait::Waiter;
@@ -33,10 +33,11 @@ impl<'a> Running<'a> {
     pub(super) fn start(runner: &'a Runner, command: &mut Command, mode: Mode) -> io::Result<Self> {
         look()?;
         let waiter = Waiter::new()?;
-        let input = runner.stdin.as_deref();
-        let (mut child, mark) = command::spawn(command, mode, input.is_some())?;
+        let input = runner.stdin.as_deref().map(Input::new).transpose()?;
+        let childs_end = input.as_ref().map(Input::childs_end).transpose()?;
+        let (mut child, mark) = command::spawn(command, mode, childs_end)?;
         let max_output = runner.max_output;
-        let pipes = Pipes::new(&mut child, input.unwrap_or_default(), max_output);
+        let pipes = Pipes::new(&mut child, input, max_output);
         Ok(Running {
             child,
             mark,
@@ -65,7 +66,6 @@ impl<'a> Running<'a> {
     }
 
     fn wait(&mut self) -> Result<ExitStatus, ErrorKind> {
-        self.pipes.prepare()?;
         while self.pipes.has_open_output() {
             self.pipes.pump(&self.waiter, None, Time::NEVER)?;
             if self.pipes.has_overflowed() {
@@ -87,17 +87,17 @@ impl<'a> Running<'a> {
 
     fn end_tree(&mut self, grace: Duration) {
         let pid = Pid::from_child(&self.child);
-        // Where `SIGCHLD` is ignored, the system reaps the child by itself.
-        let own_pid = || peek(pid).map(|_| pid);
-        let mut tree = Tree::new(own_pid(), self.mark.take(), self.pipes.output_inodes());
+        let own_pid = peek(pid).map(|_| pid);
+        let mut tree = Tree::new(own_pid, self.mark.take(), self.pipes.output_inodes());
         if !grace.is_zero() {
-            tree.terminate();
+            if !tree.terminate() {
+                signal_child(pid, Signal::TERM);
+            }
             // A failure only cuts the grace short.
             let _ = shield(|| with_timeout(grace, || self.pump_until_gone(&mut tree)));
         }
         tree.kill();
-        // The child at least must end, even if the table of processes cannot be read.
-        let killed = own_pid().is_some_and(|pid| kill_process(pid, Signal::KILL).is_ok());
+        let killed = signal_child(pid, Signal::KILL);
         let (give_up, mut pauses) = (now().plus(DYING), Pauses::default());
         while (tree.is_running() || killed && peek(pid) == Some(false)) && now() < give_up {
             std::thread::sleep(pauses.next_end().since(now()));
@@ -108,7 +108,8 @@ impl<'a> Running<'a> {
     fn pump_until_gone(&mut self, tree: &mut Tree) -> io::Result<()> {
         let (waiter, mut pauses) = (Waiter::new()?, Pauses::default());
         // What a handler of `SIGTERM` starts gets the rest of the grace too.
-        while tree.is_running() || tree.grow() {
+        while peek(Pid::from_child(&self.child)) == Some(false) || tree.is_running() || tree.grow()
+        {
             let until = pauses.next_end();
             while now() < until {
                 self.pipes.pump(&waiter, None, until)?;
@@ -118,7 +119,13 @@ impl<'a> Running<'a> {
     }
 }
 
-/// Whether the child has exited, without reaping it. `None` if it is no longer ours.
+/// Reaches the child even if the table of processes cannot be read.
+fn signal_child(pid: Pid, signal: Signal) -> bool {
+    peek(pid).is_some() && kill_process(pid, signal).is_ok()
+}
+
+/// Whether the child has exited, without reaping it. `None` if it is no longer ours: where `SIGCHLD`
+/// is ignored, the system reaps it.
 fn peek(pid: Pid) -> Option<bool> {
     let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     Some(waitid(WaitId::Pid(pid), options).ok()?.is_some())

@@ -34,10 +34,13 @@ impl Tree {
         }
     }
 
-    pub(super) fn terminate(&mut self) {
+    /// `false` if it found nobody to signal.
+    pub(super) fn terminate(&mut self) -> bool {
         self.freeze();
         self.signal_all(Signal::TERM);
+        let reached = !self.awaited.is_empty();
         self.signal_all(Signal::CONT);
+        reached
     }
 
     pub(super) fn kill(&mut self) {

@@ -62,13 +62,25 @@ mod os {
         pidfd_open(pid, PidfdFlags::empty()).ok()
     }
 
+    /// `false` if `/proc` is missing, or is that of another pid namespace, where our numbers would
+    /// name strangers.
+    fn is_ours() -> bool {
+        let own_pid = std::process::id().to_string();
+        fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == own_pid.as_str())
+    }
+
     pub(crate) fn all() -> Vec<Process> {
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let entries = fs::read_dir("/proc").ok().filter(|_| is_ours());
+        let entries = entries.into_iter().flatten().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        pids.filter_map(find).collect()
+        pids.filter_map(read).collect()
     }
 
     pub(crate) fn find(pid: i32) -> Option<Process> {
+        is_ours().then(|| read(pid))?
+    }
+
+    fn read(pid: i32) -> Option<Process> {
         let mut stat = [0; 1024];
         let mut file = File::open(format!("/proc/{pid}/stat")).ok()?;
         let length = file.read(&mut stat).ok()?;
