@@ -5,6 +5,7 @@
 
 use std::io::{self, IoSlice};
 use std::panic::Location;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
@@ -25,6 +26,7 @@ const DRAIN_SAMPLES: u32 = 8;
 pub(super) struct Stream {
     pub(super) handle: AbortHandle,
     idle: Mutex<Option<Timeout>>,
+    reads: Readiness,
 }
 
 impl Stream {
@@ -33,6 +35,7 @@ impl Stream {
         Ok(Stream {
             handle: AbortHandle::owning(socket),
             idle: Mutex::new(None),
+            reads: Readiness::default(),
         })
     }
 
@@ -47,13 +50,16 @@ impl Stream {
         Ok(Stream {
             handle: self.handle.clone(),
             idle: Mutex::new(self.idle.lock().clone()),
+            reads: Readiness::default(),
         })
     }
 
-    #[track_caller]
-    pub(super) fn set_idle_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+    pub(super) fn set_idle_timeout(
+        &self,
+        location: &'static Location<'static>,
+        timeout: Option<Duration>,
+    ) -> io::Result<()> {
         self.handle.check()?;
-        let location = Location::caller();
         *self.idle.lock() = timeout.map(|budget| Timeout {
             budget,
             location,
@@ -96,7 +102,10 @@ impl Stream {
         let socket = self.socket()?;
         scope::check().map_err(|cause| self.cut(cause))?;
         let is_unbounded = !scope::may_stop() && self.idle.lock().is_none();
-        let mut result = call(socket, is_unbounded);
+        let mut result = match is_unbounded || direction == PollFlags::OUT {
+            true => call(socket, is_unbounded),
+            false => self.reads.attempt(|| call(socket, false)),
+        };
         if must_wait(&result) {
             result = self.handle.guard(|| self.block(direction, call))?;
         }
@@ -144,6 +153,33 @@ impl Stream {
 
 fn send_flags(may_block: bool) -> libc::c_int {
     SEND_FLAGS | if may_block { 0 } else { libc::MSG_DONTWAIT }
+}
+
+/// How many reads in a row were not ready. A client that awaits each reply never finds one ready,
+/// and is spared the system call that would say so. It is only a hint.
+#[derive(Debug, Default)]
+struct Readiness(AtomicU32);
+
+impl Readiness {
+    const TRUSTED_AFTER: u32 = 3;
+    const TESTED_EVERY: u32 = 16;
+
+    #[inline]
+    fn attempt(&self, read: impl FnOnce() -> io::Result<usize>) -> io::Result<usize> {
+        let misses = self.0.load(Relaxed);
+        let result = match misses < Self::TRUSTED_AFTER || misses.is_multiple_of(Self::TESTED_EVERY)
+        {
+            true => read(),
+            false => Err(io::ErrorKind::WouldBlock.into()),
+        };
+        let misses = if must_wait(&result) {
+            misses.wrapping_add(1)
+        } else {
+            0
+        };
+        self.0.store(misses, Relaxed);
+        result
+    }
 }
 
 /// How long a blocked call has seen nothing move.
@@ -207,7 +243,21 @@ macro_rules! stream_api {
             /// The cause, if the connection has been reset.
             #[track_caller]
             pub fn set_idle_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
-                self.0.set_idle_timeout(timeout)
+                self.set_idle_timeout_from(std::panic::Location::caller(), timeout)
+            }
+
+            /// Like [`set_idle_timeout`](Self::set_idle_timeout), for a library whose user chose
+            /// the timeout earlier. The error names `location`.
+            ///
+            /// # Errors
+            ///
+            /// The cause, if the connection has been reset.
+            pub fn set_idle_timeout_from(
+                &self,
+                location: &'static std::panic::Location<'static>,
+                timeout: Option<Duration>,
+            ) -> io::Result<()> {
+                self.0.set_idle_timeout(location, timeout)
             }
 
             /// Reads without consuming.
