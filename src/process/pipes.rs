@@ -131,6 +131,8 @@ impl<'a> Pipes<'a> {
         let length = retry_on_intr(|| {
             let (bytes, _) = rustix::io::read(pipe, &mut chunk)?;
             let kept = bytes.len().min(self.room);
+            let reserved = self.captured[stream].try_reserve(kept);
+            reserved.map_err(|_| Errno::NOMEM)?;
             self.captured[stream].extend_from_slice(&bytes[..kept]);
             self.room -= kept;
             self.overflowed |= kept < bytes.len();
