@@ -67,7 +67,7 @@ fn a_thread_that_enters_during_a_cancel_sees_it() {
 fn a_thread_that_enters_again_during_a_cancel_sees_it() {
     explore(|| {
         let token = Token::root();
-        token.run(|| ());
+        assert_eq!(token.run(check), Ok(()));
         let canceller = spawn_with(&token, |token| token.cancel());
         assert_eq!(check(), Ok(()), "a token that was left stops nothing");
         token.run(|| {
@@ -83,6 +83,7 @@ fn a_cancel_is_not_lost_to_a_thread_that_is_lowering_its_flag() {
     explore(|| {
         let token = Token::root();
         token.run(|| {
+            assert_eq!(check(), Ok(()));
             against_cancel(&token, || {
                 assert_eq!(shield(check), Ok(()));
                 let _ = check();
@@ -169,6 +170,7 @@ fn a_run_under_another_scope_hears_of_either_cancel() {
             let canceller = spawn_with(stopped, |token| token.cancel());
             outer.run(|| {
                 inner.run(|| {
+                    let _ = check();
                     canceller.join().unwrap();
                     assert!(check().is_err());
                 });
