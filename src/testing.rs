@@ -12,7 +12,7 @@ use crate::watchdog::{self, ManualClock};
 /// A clock that moves only when you [`advance`](Clock::advance) it.
 ///
 /// Each clock has its own timers and needs no thread, so tests that run in parallel do not affect
-/// each other. Clones are the same clock.
+/// each other. Clones are the same clock. It also works inside a loom model.
 ///
 /// ```
 /// use hardstop::{check, testing::Clock, with_timeout};
@@ -44,6 +44,8 @@ impl Clock {
     }
 
     /// Moves the clock, and returns once every scope that is now due has stopped.
+    ///
+    /// The threads that this wakes may not have run yet. The clock ends about 292 years on.
     pub fn advance(&self, duration: Duration) {
         self.0.advance(duration);
     }

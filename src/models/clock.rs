@@ -2,7 +2,7 @@
 
 use super::{MS, explore, reach, spawn_with, word, words};
 use crate::testing::Clock;
-use crate::{Token, check, sleep, with_timeout};
+use crate::{Token, sleep};
 
 #[test]
 fn each_of_two_advances_returns_only_when_its_due_scopes_have_stopped() {
@@ -26,13 +26,10 @@ fn a_scope_armed_during_an_advance_stops_if_it_is_due() {
     reach(words(["ok", "timeout"]), || {
         let clock = Clock::new();
         let mover = spawn_with(&clock, |clock| clock.advance(MS));
-        clock.run(|| {
-            with_timeout(MS, || {
-                mover.join().unwrap();
-                assert_eq!(check().is_err(), crate::deadline() <= Some(clock.now()));
-                word(&check())
-            })
-        })
+        let token = clock.run(|| Token::root().child_with_timeout(MS));
+        mover.join().unwrap();
+        assert_eq!(token.is_stopped(), token.deadline() <= Some(clock.now()));
+        word(&token.check())
     });
 }
 

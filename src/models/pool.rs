@@ -121,20 +121,21 @@ fn a_queued_task_that_is_cancelled_as_its_turn_comes_is_counted_once() {
     });
 }
 
+/// The task is alive throughout, so only the helper can have dropped the value.
 #[test]
-fn a_value_is_dropped_once_when_its_task_is_let_go_as_it_finishes() {
-    for detaches in [false, true] {
-        explore(move || {
-            let (pool, dropped) = (Pool::new(1), Event::default());
-            let value = Value(dropped.clone());
-            let task = pool.spawn(|| value).unwrap();
-            match detaches {
-                true => task.detach(),
-                false => drop(task),
-            }
-            dropped.wait();
-        });
-    }
+fn a_value_that_races_a_cancel_is_kept_or_dropped_on_the_helper() {
+    reach(words(["ok", "cancelled"]), || {
+        let (pool, dropped) = (Pool::new(1), Event::default());
+        let value = Value(dropped.clone());
+        let task = pool.spawn(|| value).unwrap();
+        task.cancel();
+        let outcome = task.wait();
+        match outcome {
+            Ok(()) => assert!(!dropped.is_set()),
+            Err(_) => dropped.wait(),
+        }
+        word(&outcome)
+    });
 }
 
 #[test]

@@ -22,6 +22,10 @@ use super::Time;
 
 pub(crate) use loom::sync::atomic;
 
+/// Only this crate's own models can move the system clock. Users' models are spared the watchdog,
+/// which would have nothing to fire, but would take one of loom's threads and multiply the schedules.
+pub(crate) const TIME_PASSES: bool = cfg!(test);
+
 /// In words. loom's default cannot hold a panic's backtrace.
 pub(crate) const STACK_SIZE: usize = 1 << 15;
 
@@ -75,7 +79,10 @@ struct Step(loom::sync::Condvar);
 
 impl Step {
     fn take(&self) {
-        self.0.notify_one();
+        // These orders matter only if time passes or if this crate's own locking is wrong.
+        if cfg!(test) {
+            self.0.notify_one();
+        }
     }
 }
 

@@ -11,6 +11,9 @@ pub(crate) use parking_lot::{Mutex, MutexGuard};
 pub(crate) use std::sync::atomic;
 pub(crate) use std::thread_local as per_thread;
 
+/// `false` in users' loom models.
+pub(crate) const TIME_PASSES: bool = true;
+
 #[inline]
 pub(crate) fn now() -> Time {
     Time::of(Instant::now())

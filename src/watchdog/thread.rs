@@ -74,6 +74,9 @@ impl Watchdog {
 }
 
 pub(super) fn file(at: Time, target: Target) -> Result<Key, Error> {
+    if !primitives::TIME_PASSES {
+        return Ok(Key::NONE);
+    }
     let watchdog = WATCHDOG.get();
     let mut state = watchdog.state.lock();
     if state.wakes_at.is_none() {
