@@ -173,3 +173,17 @@ fn a_cancel_in_the_tick_that_fires_leaves_one_cause() {
         word(&first)
     });
 }
+
+/// The second scope finds the first one's timer fired, and so files another as it is left.
+#[test]
+fn a_finished_scope_leaves_no_timer_at_its_far_deadline() {
+    explore(|| {
+        for _ in 0..2 {
+            with_timeout(60 * IDLE, || ());
+            let after_the_timer = Token::root().child_with_timeout(IDLE);
+            advance(IDLE + MS);
+            until_stopped(&after_the_timer);
+        }
+        assert_eq!(crate::watchdog::activity().fired, 4);
+    });
+}
