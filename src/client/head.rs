@@ -3,6 +3,8 @@
 //! ureq refuses two forms that RFC 9112 asks a recipient to mend: a folded line (5.2) and a space
 //! before the colon (5.1). Every change here keeps the head's length, which ureq counts on.
 
+use std::io::BufRead;
+
 /// The headers that ureq's `gzip`, `brotli`, `charset` and `cookies` features act on, each with the
 /// name that hides it. Any crate in the user's build can turn those features on.
 const HIDDEN: [(&str, &str); 3] = [
@@ -61,8 +63,11 @@ impl Head {
     pub(super) fn scan(&mut self, input: &[u8], fresh: usize, hide: bool) -> Option<Vec<u8>> {
         let mut mended = None;
         let mut start = fresh.saturating_sub(self.unfinished);
-        let line_ends = (fresh..input.len()).filter(|&at| input[at] == b'\n');
-        for end in line_ends {
+        let mut rest = &input[fresh..];
+        while let Ok(1..) = rest.skip_until(b'\n')
+            && let end = input.len() - rest.len() - 1
+            && input[end] == b'\n'
+        {
             let line = &input[start..end];
             let line = line.strip_suffix(b"\r").unwrap_or(line);
             self.place = match (self.place, line) {

@@ -6,6 +6,7 @@ mod tls;
 mod transport;
 
 use std::net::IpAddr;
+use std::panic::Location;
 use std::time::Duration;
 
 pub use ureq;
@@ -73,7 +74,7 @@ pub struct Builder {
 #[derive(Clone, Debug)]
 struct Options {
     resolver: Resolver,
-    idle_timeout: Option<Duration>,
+    idle_timeout: Option<(Duration, &'static Location<'static>)>,
     allow_address: fn(IpAddr) -> bool,
     hide_headers: bool,
 }
@@ -98,8 +99,19 @@ impl Builder {
 
     /// Fails a request once its connection has waited this long with no byte moving. It is off by
     /// default. See [`TcpStream::set_idle_timeout`](crate::net::TcpStream::set_idle_timeout).
-    pub fn idle_timeout(mut self, timeout: Duration) -> Builder {
-        self.options.idle_timeout = Some(timeout);
+    #[track_caller]
+    pub fn idle_timeout(self, timeout: Duration) -> Builder {
+        self.idle_timeout_from(Location::caller(), timeout)
+    }
+
+    /// Like [`idle_timeout`](Builder::idle_timeout), for a library whose user chose the timeout
+    /// earlier. The error names `location`.
+    pub fn idle_timeout_from(
+        mut self,
+        location: &'static Location<'static>,
+        timeout: Duration,
+    ) -> Builder {
+        self.options.idle_timeout = Some((timeout, location));
         self
     }
 

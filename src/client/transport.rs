@@ -28,6 +28,9 @@ use crate::{Token, with_timeout};
 
 /// The methods that change nothing on the server, as they start a request.
 const SAFE_METHODS: [&[u8]; 4] = [b"GET ", b"HEAD ", b"OPTIONS ", b"TRACE "];
+/// This soon after a read, a probe would see little that the read did not. A request that can be
+/// sent again goes without. TLS is always probed, since it may not have used all that was read.
+const JUST_USED: Duration = Duration::from_micros(50);
 
 pub(super) fn agent(config: Config, options: Options) -> Agent {
     let tls = RustlsConnector::default();
@@ -92,7 +95,8 @@ impl Connector for Dialer {
             cut,
             redial: Box::new(redial),
             hide_headers: self.0.options.hide_headers,
-            is_reused: false,
+            last_read: None,
+            owes_probe: false,
             scope: None,
             head: Head::default(),
             replay: Vec::new(),
@@ -188,7 +192,9 @@ impl Dialer {
         }
         let stream = TcpStream::connect(addresses)?;
         stream.set_nodelay(config.no_delay())?;
-        stream.set_idle_timeout(options.idle_timeout)?;
+        if let Some((timeout, set_at)) = options.idle_timeout {
+            stream.set_idle_timeout_from(set_at, Some(timeout))?;
+        }
         let socket = Arc::new(Socket(stream));
         (details.register_shutdown)(Arc::<Socket>::downgrade(&socket))?;
         Ok(Wire {
@@ -261,13 +267,7 @@ impl Transport for Wire {
         let amount = within(timeout, || {
             if timeout.reason == Timeout::Await100 {
                 // The request goes on after this timeout, so it must not reset the connection.
-                crate::io::wait::Waiter::new()?.wait(
-                    &[(
-                        std::os::fd::AsFd::as_fd(stream),
-                        rustix::event::PollFlags::IN,
-                    )],
-                    crate::primitives::Time::NEVER,
-                )?;
+                crate::io::wait_readable(stream)?;
             }
             Ok(stream.read(self.buffers.input_append_buf())?)
         })?;
@@ -289,7 +289,10 @@ struct Connection {
     cut: Cut,
     redial: Box<Redial>,
     hide_headers: bool,
-    is_reused: bool,
+    /// None until it has had a response.
+    last_read: Option<std::time::Instant>,
+    /// Whether it left the pool too soon to be probed.
+    owes_probe: bool,
     /// The scope that sent the request in progress.
     scope: Option<Token>,
     head: Head,
@@ -327,6 +330,7 @@ impl Connection {
             result = self.stack.await_input(left());
         }
         self.replay.clear();
+        self.last_read = Some(std::time::Instant::now());
         let buffers = self.stack.buffers();
         if !self.head.has_ended()
             && let Some(mended) = self.head.scan(buffers.input(), fresh, self.hide_headers)
@@ -385,10 +389,15 @@ impl Transport for Connection {
 
     fn transmit_output(&mut self, amount: usize, timeout: NextTimeout) -> Result<(), Error> {
         self.replay.clear();
-        if self.scope.is_none() && self.is_reused {
+        if self.scope.is_none() && self.last_read.is_some() {
             let request = &self.stack.buffers().output()[..amount];
-            if SAFE_METHODS.iter().any(|it| request.starts_with(it)) {
-                self.replay.extend_from_slice(request);
+            let is_safe = SAFE_METHODS.iter().any(|it| request.starts_with(it));
+            let is_closed = !is_safe && self.owes_probe && !self.stack.is_open();
+            if is_safe || is_closed {
+                (self.replay).extend_from_slice(&self.stack.buffers().output()[..amount]);
+            }
+            if is_closed {
+                return self.in_scope(|this| this.send_again(timeout));
             }
         }
         self.in_scope(|this| this.send(amount, timeout))
@@ -398,11 +407,15 @@ impl Transport for Connection {
         self.in_scope(|this| this.receive(timeout))
     }
 
-    /// ureq asks as a connection enters its pool, which ends the request, and as it leaves. Only the
-    /// second is worth a system call.
+    /// ureq asks as a connection enters its pool, which ends the request, and again as it leaves.
     fn is_open(&mut self) -> bool {
-        (self.is_reused, self.head) = (true, Head::default());
-        self.scope.take().is_some() || self.stack.is_open()
+        if self.scope.take().is_some() {
+            self.head = Head::default();
+            return true;
+        }
+        self.owes_probe =
+            !self.is_tls() && self.last_read.is_some_and(|it| it.elapsed() < JUST_USED);
+        self.owes_probe || self.stack.is_open()
     }
 
     fn is_tls(&self) -> bool {

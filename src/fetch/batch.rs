@@ -7,14 +7,14 @@
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
 use super::schedule::{Host, Schedule};
 use super::visit::Visit;
-use super::{Error, Page, Shared, now, urls};
-use crate::Token;
+use super::{Caller, Error, Page, Shared, urls};
+use crate::{Token, now};
 
 const MAX_RETRIES: u32 = 4;
 /// The longest wait before the first retry. It doubles, and is cut by up to half at random.
@@ -32,7 +32,6 @@ struct Item {
 struct Job {
     host: Host,
     item: Item,
-    budget: Token,
 }
 
 struct Outcome {
@@ -42,23 +41,21 @@ struct Outcome {
     rest: Duration,
 }
 
-/// Budgets are made here, outside any closure, so that a timeout names the user's call.
-#[track_caller]
 pub(super) fn run(
     shared: &Arc<Shared>,
+    caller: Caller,
     list: &mut dyn Iterator<Item = String>,
     each: &mut Each<'_>,
 ) -> Result<(), crate::Error> {
     let options = &shared.options;
     let mut schedule = Schedule::new(options.look_ahead);
-    let mut crew = Crew::new(shared);
+    let mut crew = Crew::new(shared, caller);
     let mut list_has_more = true;
     while crate::check().is_ok() && (list_has_more || crew.busy > 0 || !schedule.is_empty()) {
         let (now, has_thread) = (now(), crew.busy < options.threads);
         let mut patience = Duration::ZERO;
         if has_thread && let Some((host, item)) = schedule.take(now) {
-            let budget = crew.scope.child_with_timeout(options.timeout);
-            crew.start(Job { host, item, budget });
+            crew.start(Job { host, item });
         } else if has_thread && list_has_more && schedule.has_room() {
             match list.next() {
                 Some(url) => enter(url, &mut schedule, each),
@@ -111,32 +108,36 @@ fn settle(outcome: Outcome, schedule: &mut Schedule<Item>, each: &mut Each<'_>) 
     }
 }
 
-impl Job {
-    fn run(self, shared: &Shared, callers_deadline: Option<Instant>) -> Outcome {
-        let Job { host, item, budget } = self;
-        budget.run_isolated(|| {
-            let (mut visit, options) = (Visit::new(shared, callers_deadline), &shared.options);
-            let result = panic::catch_unwind(AssertUnwindSafe(|| visit.fetch(&item.url)));
-            let delay = (visit.crawl_delay.min(options.max_crawl_delay)).max(options.host_delay);
-            let rest = if visit.made_contact {
-                delay.min(LONGEST_REST)
-            } else {
-                Duration::ZERO
-            };
-            Outcome {
-                host,
-                item,
-                result,
-                rest,
-            }
-        })
+/// What every job runs with.
+#[derive(Clone)]
+struct Context {
+    shared: Arc<Shared>,
+    scope: Token,
+    caller: Caller,
+}
+
+impl Context {
+    fn run(&self, Job { host, item }: Job) -> Outcome {
+        let (mut visit, options) = (Visit::new(&self.shared), &self.shared.options);
+        let fetch = || self.scope.run(|| visit.fetch(&item.url, self.caller));
+        let result = panic::catch_unwind(AssertUnwindSafe(fetch));
+        let delay = (visit.crawl_delay.min(options.max_crawl_delay)).max(options.host_delay);
+        let rest = match visit.made_contact {
+            true => delay.min(LONGEST_REST),
+            false => Duration::ZERO,
+        };
+        Outcome {
+            host,
+            item,
+            result,
+            rest,
+        }
     }
 }
 
 /// The workers. They start on demand, and have all ended once this is dropped.
 struct Crew {
-    shared: Arc<Shared>,
-    scope: Token,
+    context: Context,
     /// `None` dismisses one worker.
     jobs: (Sender<Option<Job>>, Receiver<Option<Job>>),
     outcomes: (Sender<Outcome>, Receiver<Outcome>),
@@ -145,10 +146,13 @@ struct Crew {
 }
 
 impl Crew {
-    fn new(shared: &Arc<Shared>) -> Crew {
+    fn new(shared: &Arc<Shared>, caller: Caller) -> Crew {
         Crew {
-            shared: shared.clone(),
-            scope: Token::inherit(),
+            context: Context {
+                shared: shared.clone(),
+                scope: Token::inherit(),
+                caller,
+            },
             jobs: unbounded(),
             outcomes: unbounded(),
             workers: Vec::new(),
@@ -159,20 +163,20 @@ impl Crew {
     /// No send can fail, here or in a worker, since `self` holds both receivers.
     fn start(&mut self, job: Job) {
         self.busy += 1;
-        if self.busy <= self.workers.len() || self.hire() {
+        // If the system refuses a thread, the job waits for another, or with none it runs here.
+        if self.busy <= self.workers.len() || self.hire() || !self.workers.is_empty() {
             let _ = self.jobs.0.send(Some(job));
         } else {
-            // The system refused a thread, and the job's budget is running.
-            let _ = (self.outcomes.0).send(job.run(&self.shared, self.scope.deadline()));
+            let _ = self.outcomes.0.send(self.context.run(job));
         }
     }
 
     fn hire(&mut self) -> bool {
-        let (shared, deadline) = (self.shared.clone(), self.scope.deadline());
+        let context = self.context.clone();
         let (jobs, outcomes) = (self.jobs.1.clone(), self.outcomes.0.clone());
         let work = move || {
             while let Ok(Some(job)) = jobs.recv() {
-                let _ = outcomes.send(job.run(&shared, deadline));
+                let _ = outcomes.send(context.run(job));
             }
         };
         let worker = thread::Builder::new()
@@ -198,7 +202,7 @@ impl Crew {
 impl Drop for Crew {
     fn drop(&mut self) {
         if self.busy > 0 {
-            self.scope.cancel_with("fetch_all panicked");
+            self.context.scope.cancel_with("fetch_all panicked");
         }
         for _ in &self.workers {
             let _ = self.jobs.0.send(None);

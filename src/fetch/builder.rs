@@ -1,6 +1,7 @@
 //! A fetcher's options.
 
 use std::fmt;
+use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use url::Url;
 
 use super::robots::Sites;
 use super::web::Web;
-use super::{Counters, Error, Fetcher, Protocol, Shared};
+use super::{Caller, Counters, Error, Fetcher, Protocol, Shared};
 use crate::Pool;
 use crate::net::Resolver;
 
@@ -18,8 +19,10 @@ use crate::net::Resolver;
 pub struct FetcherBuilder {
     pub(super) user_agent: String,
     pub(super) timeout: Duration,
-    max_timeout: Duration,
-    pub(super) idle_timeout: Option<Duration>,
+    /// The default timeout is set by no line, so it names the fetch.
+    pub(super) timeout_set_at: Option<Caller>,
+    max_timeout: Option<(Duration, Caller)>,
+    pub(super) idle_timeout: Option<(Duration, Caller)>,
     pub(super) keep_partial: bool,
     pub(super) max_body: usize,
     pub(super) max_redirects: usize,
@@ -47,7 +50,8 @@ impl Default for FetcherBuilder {
         FetcherBuilder {
             user_agent: concat!("hardstop/", env!("CARGO_PKG_VERSION")).to_owned(),
             timeout: Duration::from_secs(30),
-            max_timeout: Duration::MAX,
+            timeout_set_at: None,
+            max_timeout: None,
             idle_timeout: None,
             keep_partial: false,
             max_body: 64 << 20,
@@ -78,22 +82,25 @@ impl FetcherBuilder {
     }
 
     /// The budget of one fetch: robots.txt, every redirect and the body. The default is 30 s.
+    #[track_caller]
     pub fn timeout(mut self, timeout: Duration) -> FetcherBuilder {
-        self.timeout = timeout;
+        (self.timeout, self.timeout_set_at) = (timeout, Some(Location::caller()));
         self
     }
 
     /// A ceiling on [`timeout`](Self::timeout), for one that comes from a job's own settings. A
     /// longer one is clamped, with one logged warning. The default is no ceiling.
+    #[track_caller]
     pub fn max_timeout(mut self, timeout: Duration) -> FetcherBuilder {
-        self.max_timeout = timeout;
+        self.max_timeout = Some((timeout, Location::caller()));
         self
     }
 
     /// Ends an HTTP fetch once its connection has waited this long with no byte moving. It is off by
     /// default.
+    #[track_caller]
     pub fn idle_timeout(mut self, timeout: Duration) -> FetcherBuilder {
-        self.idle_timeout = Some(timeout);
+        self.idle_timeout = Some((timeout, Location::caller()));
         self
     }
 
@@ -215,10 +222,12 @@ impl FetcherBuilder {
         assert!(self.threads > 0, "threads must be at least 1");
         assert!(helpers > 0, "helpers must be at least 1");
         assert!(self.look_ahead > 0, "look_ahead must be at least 1");
-        let (timeout, ceiling) = (self.timeout, self.max_timeout);
-        if timeout > ceiling {
+        let timeout = self.timeout;
+        if let Some((ceiling, set_at)) = self.max_timeout
+            && timeout > ceiling
+        {
             log::warn!("the fetch timeout of {timeout:?} is clamped to max_timeout, {ceiling:?}");
-            self.timeout = ceiling;
+            (self.timeout, self.timeout_set_at) = (ceiling, Some(set_at));
         }
         let helpers = Pool::builder().name("hardstop-fetch").max_threads(helpers);
         Ok(Fetcher(Arc::new(Shared {

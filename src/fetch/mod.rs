@@ -17,9 +17,9 @@ mod visit;
 mod web;
 
 use std::fmt;
+use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
 
 pub use http;
 pub use url::Url;
@@ -48,6 +48,9 @@ use visit::Visit;
 /// ```
 #[derive(Clone)]
 pub struct Fetcher(Arc<Shared>);
+
+/// A line of the user's code, for a timeout to name.
+type Caller = &'static Location<'static>;
 
 struct Shared {
     options: FetcherBuilder,
@@ -115,10 +118,7 @@ impl Fetcher {
     /// ```
     #[track_caller]
     pub fn fetch(&self, url: &str) -> Result<Page, Error> {
-        let callers_deadline = crate::deadline();
-        crate::with_timeout(self.0.options.timeout, || {
-            Visit::new(&self.0, callers_deadline).fetch(url)
-        })
+        Visit::new(&self.0).fetch(url, Location::caller())
     }
 
     /// Fetches every URL, on at most [`threads`](FetcherBuilder::threads) threads, and calls `each`
@@ -164,7 +164,12 @@ impl Fetcher {
         urls: impl IntoIterator<Item = String>,
         mut each: impl FnMut(String, Result<Page, Error>),
     ) -> Result<(), crate::Error> {
-        batch::run(&self.0, &mut urls.into_iter(), &mut each)
+        batch::run(
+            &self.0,
+            Location::caller(),
+            &mut urls.into_iter(),
+            &mut each,
+        )
     }
 
     /// The gauge and the totals so far.
@@ -212,11 +217,4 @@ impl Counters {
         };
         counter.fetch_add(1, Relaxed);
     }
-}
-
-/// The time on the current scope's clock, so that delays and expiry follow a test's manual clock.
-fn now() -> Instant {
-    const AHEAD: Duration = Duration::from_secs(3600);
-    let deadline = crate::shield(|| crate::with_timeout(AHEAD, crate::deadline));
-    deadline.map_or_else(Instant::now, |deadline| deadline - AHEAD)
 }

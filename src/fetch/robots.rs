@@ -64,7 +64,7 @@ impl Sites {
         // Each way has its own entry, so that a stuck browser does not shut plain HTTP out.
         let route = way.map(|route| route.to_string()).unwrap_or_default();
         let key = [&route, url.scheme(), "://", host].concat();
-        let answer = self.cache.get_or_look_up(&key, super::now(), || {
+        let answer = self.cache.get_or_look_up(&key, crate::now(), || {
             let left = crate::remaining().ok().flatten();
             let was_fair = fair_share.is_some_and(|share| left >= Some(share));
             let mut file = shown(url);
@@ -73,7 +73,7 @@ impl Sites {
             file.set_fragment(None);
             let answer = self.interpret(download(file.clone()), file);
             let keep = lifetime(&answer, was_fair).map(|lifetime| Keep {
-                until: super::now() + lifetime,
+                until: crate::now() + lifetime,
                 bytes: SITE_BYTES + key.len() + size(&answer),
             });
             (Arc::new(answer), keep)

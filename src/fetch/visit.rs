@@ -1,13 +1,13 @@
-//! One fetch, from its first hop to its last, under a budget that the caller has set.
+//! One fetch, from its first hop to its last, under one budget.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use url::Url;
 
 use super::body::Wanted;
 use super::error::shown;
-use super::{Error, Page, Protocol, Shared, Trimmed, address, robots, urls, web};
+use super::{Caller, Error, Page, Protocol, Shared, Trimmed, address, robots, urls, web};
 
 /// An index into the routes, or none for built-in HTTP.
 pub(super) type Way = Option<usize>;
@@ -23,16 +23,27 @@ pub(super) struct Visit<'a> {
 }
 
 impl Visit<'_> {
-    pub(super) fn new(shared: &Shared, callers_deadline: Option<Instant>) -> Visit<'_> {
+    pub(super) fn new(shared: &Shared) -> Visit<'_> {
         Visit {
             shared,
-            owns_deadline: crate::deadline() != callers_deadline,
+            owns_deadline: false,
             made_contact: false,
             crawl_delay: Duration::ZERO,
         }
     }
 
-    pub(super) fn fetch(&mut self, text: &str) -> Result<Page, Error> {
+    pub(super) fn fetch(&mut self, url: &str, caller: Caller) -> Result<Page, Error> {
+        let (options, callers_deadline) = (&self.shared.options, crate::deadline());
+        let set_at = options.timeout_set_at.unwrap_or(caller);
+        let result = crate::with_timeout_from(set_at, options.timeout, || {
+            self.owns_deadline = crate::deadline() != callers_deadline;
+            self.fetch_in_scope(url)
+        });
+        self.shared.counters.record(&result);
+        result
+    }
+
+    fn fetch_in_scope(&mut self, text: &str) -> Result<Page, Error> {
         let options = &self.shared.options;
         let wanted = Wanted {
             max_body: options.max_body,
@@ -44,7 +55,7 @@ impl Visit<'_> {
             },
         };
         let first_host = || urls::parse(text).ok().as_ref().map(urls::host_key);
-        let result = urls::parse(text).and_then(|url| {
+        urls::parse(text).and_then(|url| {
             self.follow(url, &wanted, |visit, url| {
                 let way = visit.choose_way(url)?;
                 let delay = visit.obey_robots(url, way)?;
@@ -53,9 +64,7 @@ impl Visit<'_> {
                 }
                 Ok(way)
             })
-        });
-        self.shared.counters.record(&result);
-        result
+        })
     }
 
     /// `admit` vets each hop, and says which way it goes.

@@ -43,8 +43,8 @@ impl Web {
         let mut client = client::Builder::new(config.build())
             .resolver(options.resolver.clone())
             .hide_headers();
-        if let Some(timeout) = options.idle_timeout {
-            client = client.idle_timeout(timeout);
+        if let Some((timeout, set_at)) = options.idle_timeout {
+            client = client.idle_timeout_from(set_at, timeout);
         }
         if !options.allow_private_addresses {
             client = client.allow_address(|address| !is_private(address));

@@ -235,6 +235,27 @@ fn a_post_is_never_sent_twice_and_a_get_at_most_twice() {
 }
 
 #[test]
+fn a_connection_that_got_stray_bytes_while_idle_is_not_reused() {
+    let (idle, strayed) = (Gate::default(), Gate::default());
+    let gates = (idle.clone(), strayed.clone());
+    let site = Site::new(move |call| {
+        call.echo_path();
+        if call.path() == "/first" {
+            gates.0.pass();
+            call.reply(408, "", "stray");
+            gates.1.pass();
+        }
+    });
+    let agent = agent_for(&site);
+    get(&agent, &site.url("/first")).unwrap();
+    strayed.open();
+    idle.open();
+    eventually(|| strayed.arrivals() == 1);
+    thread::sleep(10 * MS);
+    assert_eq!(get(&agent, &site.url("/second")).unwrap(), "/second");
+}
+
+#[test]
 fn a_reset_does_not_pass_for_the_end_of_a_body() {
     let gate = Gate::default();
     let head_was_read = gate.clone();

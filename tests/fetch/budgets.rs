@@ -16,7 +16,7 @@ fn slow_site() -> Site {
 }
 
 #[test]
-fn a_five_second_reply_ends_at_a_one_second_deadline_that_names_the_call() {
+fn a_five_second_reply_ends_at_a_one_second_deadline_that_names_the_users_line() {
     let (site, fetcher) = (slow_site(), local().timeout(SECOND).build().unwrap());
     let timeout = timeout(ends_after(SECOND, || fetcher.fetch(&site.url("/"))));
     assert_eq!(
@@ -95,7 +95,11 @@ fn a_redirect_whose_body_never_ends_is_still_followed() {
 fn an_idle_host_is_left_before_the_budget_ends() {
     let site = Site::new(Call::hang);
     let fetcher = local().timeout(HOUR).idle_timeout(50 * MS).build().unwrap();
-    assert!(timeout(ends_after(50 * MS, || fetcher.fetch(&site.url("/")))).is_idle());
+    let timeout = timeout(ends_after(50 * MS, || fetcher.fetch(&site.url("/"))));
+    assert_eq!(
+        (timeout.is_idle(), timeout.location().file()),
+        (true, file!())
+    );
 }
 
 #[test]

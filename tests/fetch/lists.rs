@@ -121,7 +121,7 @@ fn a_host_rests_for_the_longer_of_our_delay_and_its_own_up_to_a_cap() {
 }
 
 #[test]
-fn the_budget_starts_after_the_wait_and_a_timeout_names_the_call() {
+fn the_budget_starts_after_the_wait_and_a_timeout_names_the_users_line() {
     let site = Site::new(|call| {
         if call.path() == "/" {
             call.ok("")

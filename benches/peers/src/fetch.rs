@@ -2,6 +2,8 @@
 
 mod nginx;
 
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -116,6 +118,20 @@ fn curl() -> Client {
     )
 }
 
+/// What the kernel alone costs: a fixed request for the small file, and nothing parsed.
+fn bare_socket(url: &str) -> Client {
+    let stream = TcpStream::connect(url.split('/').nth(2).unwrap()).unwrap();
+    let request = format!("GET /{} HTTP/1.1\r\nHost: a\r\n\r\n", SMALL.0);
+    Client::new("a bare socket, with no HTTP or deadline", move |_| {
+        let (mut reply, mut length) = ([0; 2 * SMALL.1], 0);
+        (&stream).write_all(request.as_bytes()).unwrap();
+        while length < SMALL.1 {
+            length += (&stream).read(&mut reply[length..]).unwrap();
+        }
+        SMALL.1
+    })
+}
+
 fn start(hosts: u32) -> Nginx {
     rustls::crypto::aws_lc_rs::default_provider()
         .install_default()
@@ -154,12 +170,23 @@ fn keep_alive() {
         (curl(), Target::Times(1.0)),
     ];
     let ours = [our_agent(&nginx), our_fetcher(&nginx)];
+    let by_address = nginx.url(0, SMALL.0);
+    let by_name = by_address.replace("127.0.0.1", "localhost");
+    cpu_rows("Keep-alive GET by name", &by_name, SMALL.1, &ours, &peers);
     cpu_rows(
-        "Keep-alive GET",
-        &nginx.url(0, SMALL.0),
+        "Keep-alive GET by address",
+        &by_address,
         SMALL.1,
         &ours,
         &peers,
+    );
+    let floor = [(bare_socket(&by_address), Target::None)];
+    cpu_rows(
+        "Keep-alive GET by address",
+        &by_address,
+        SMALL.1,
+        &ours,
+        &floor,
     );
 }
 
