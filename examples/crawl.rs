@@ -135,7 +135,7 @@ fn outcome(result: &Result<Page, Error>) -> String {
         Err(Error::Stopped(hardstop::Error::Cancelled(_))) => "cancelled",
         Err(Error::Disallowed { .. }) => "disallowed",
         Err(Error::RobotsUnreachable { .. }) => "unreachable",
-        Err(Error::PrivateAddress { .. }) => "private",
+        Err(Error::PrivateAddress { .. }) => "private (see --allow-private)",
         Err(Error::BadUrl { .. }) => "invalid",
         Err(_) => "failed",
     };

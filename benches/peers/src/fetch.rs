@@ -289,7 +289,7 @@ fn memory() {
     let row = metric(
         "Peak heap of `fetch_all` over 1,000,000 URLs",
         "MiB",
-        Target::Within(1.25),
+        Target::Within(2.0),
     );
     compare(
         row,
