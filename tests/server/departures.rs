@@ -1,0 +1,59 @@
+//! Clients that close, and clients that only half-close.
+
+use std::sync::mpsc;
+
+use hardstop::server::Server;
+
+use crate::client::*;
+use crate::support::*;
+
+#[test]
+fn a_client_that_leaves_cancels_its_handler() {
+    let (server, scopes) = watched(Server::builder());
+    for (count, resets) in [(1, false), (2, true)] {
+        let client = Client::asking(&server, "/");
+        let scope = scopes.recv().unwrap();
+        let socket = socket2::SockRef::from(client.socket());
+        socket.set_linger(resets.then_some(0 * MS)).unwrap();
+        drop(client);
+        let reason = cancelled(stop_of(&scope));
+        assert_eq!(reason.as_deref(), Some("the client left"));
+        assert_eq!(server.stats().clients_gone, count);
+    }
+    eventually(|| (server.stats().stuck, server.stats().connections) == (0, 0));
+}
+
+#[test]
+fn a_client_that_half_closes_gets_every_answer() {
+    let (server, gate) = gated(Server::builder());
+    let mut client = Client::asking(&server, "/stuck");
+    client.ask("/second");
+    client.half_close();
+    // The probe.
+    assert_eq!(client.socket().peek(&mut [0; 8]).unwrap(), 1);
+    gate.open();
+    assert_eq!(client.reply().text(), "/stuck");
+    assert_eq!(client.reply().text(), "/second");
+    client.assert_closed();
+    assert_eq!(server.stats().clients_gone, 0);
+}
+
+#[test]
+fn a_request_whose_client_left_the_queue_never_starts_and_frees_its_place() {
+    let (gate, (sender, paths)) = (Gate::default(), mpsc::channel());
+    let held = gate.clone();
+    let server = serve(Server::builder().workers(1).queue(1), move |request| {
+        sender.send(request.uri().to_string())?;
+        held.pass();
+        echo(request)
+    });
+    let mut first = Client::asking(&server, "/first");
+    eventually(|| gate.arrivals() == 1);
+    drop(Client::asking(&server, "/left"));
+    eventually(|| server.stats().clients_gone == 1);
+    let mut last = Client::asking(&server, "/last");
+    eventually(|| server.stats().requests == 3);
+    gate.open();
+    assert_eq!((first.reply().status, last.reply().status), (200, 200));
+    assert_eq!(paths.try_iter().collect::<Vec<_>>(), ["/first", "/last"]);
+}

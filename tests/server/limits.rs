@@ -1,0 +1,295 @@
+//! Slow clients, large requests and full servers.
+
+use std::io::Write;
+use std::thread;
+
+use hardstop::server::Server;
+
+use crate::client::*;
+use crate::support::*;
+
+const POST: &str = "POST / HTTP/1.1\r\nHost: a\r\n";
+/// More than loopback's buffers hold.
+const HUGE: usize = 48 << 20;
+
+fn huge_or_echo(request: hardstop::server::http::Request<Vec<u8>>) -> Outcome {
+    match request.uri().path() {
+        "/huge" => ok(vec![0; HUGE]),
+        _ => echo(request),
+    }
+}
+
+#[test]
+fn read_timeout_is_a_total_and_a_slow_sender_holds_no_worker() {
+    let server = serve(Server::builder().read_timeout(500 * MS), echo);
+    for start in ["Name: ", "Content-Length: 100000\r\n\r\n"] {
+        ends_after(500 * MS, || {
+            let mut client = Client::sending(&server, [POST, start].concat());
+            let mut socket = client.socket().try_clone().unwrap();
+            let trickle = thread::spawn(move || {
+                while socket.write(b"a").is_ok() {
+                    thread::sleep(10 * MS);
+                }
+            });
+            assert_eq!(client.reply().status, 408);
+            client.half_close();
+            trickle.join().unwrap();
+        });
+    }
+    assert_eq!(server.stats().workers, 0);
+}
+
+#[test]
+fn an_idle_connection_is_closed_without_a_word() {
+    let server = serve(Server::builder().keep_alive_timeout(300 * MS), echo);
+    ends_after(300 * MS, || Client::to(&server).assert_closed());
+    ends_after(300 * MS, || {
+        let mut client = Client::asking(&server, "/");
+        client.reply();
+        client.assert_closed();
+    });
+}
+
+#[test]
+fn a_keep_alive_timeout_of_zero_closes_after_each_response() {
+    let server = serve(Server::builder().keep_alive_timeout(0 * MS), echo);
+    assert_eq!(get(&server, "/").header("connection"), Some("close"));
+}
+
+#[test]
+fn an_oversized_head_gets_431_before_it_ends() {
+    let server = serve(Server::builder().max_head(1000), echo);
+    let padded = |size: usize| format!("{POST}A: {}\r\n\r\n", "a".repeat(size - POST.len() - 7));
+    let status = |request: &str| Client::sending(&server, request).reply().status;
+    assert_eq!((status(&padded(1000)), status(&padded(1001))), (200, 431));
+    assert_eq!(status(&padded(2000)[..1500]), 431);
+    assert_eq!(status(&(POST.to_owned() + &"A: a\r\n".repeat(130))), 431);
+}
+
+#[test]
+fn an_oversized_body_gets_413_before_it_is_sent() {
+    let server = serve(Server::builder().max_body(4), echo);
+    for (status, rest) in [
+        (200, "Content-Length: 4\r\n\r\nabcd"),
+        (413, "Content-Length: 5\r\n\r\n"),
+        (413, "Content-Length: 5\r\nExpect: 100-continue\r\n\r\n"),
+        (
+            200,
+            "Transfer-Encoding: chunked\r\n\r\n4\r\nabcd\r\n0\r\n\r\n",
+        ),
+        (413, "Transfer-Encoding: chunked\r\n\r\n4\r\nabcd\r\n1\r\ne"),
+    ] {
+        let reply = Client::sending(&server, [POST, rest].concat()).reply();
+        assert_eq!(reply.status, status, "{rest:?}");
+    }
+}
+
+#[test]
+fn a_client_that_sends_before_it_reads_still_sees_its_413() {
+    let server = serve(Server::builder(), echo);
+    let mut client = Client::sending(&server, format!("{POST}Content-Length: {HUGE}\r\n\r\n"));
+    client.send(vec![0; HUGE]);
+    assert_eq!(client.reply().status, 413);
+}
+
+#[test]
+fn a_client_that_never_reads_is_reset_and_others_are_served() {
+    let builder = Server::builder().workers(1).write_timeout(300 * MS);
+    let server = serve(builder, huge_or_echo);
+    let mut deaf = ends_after(300 * MS, || {
+        let deaf = Client::asking(&server, "/huge");
+        eventually(|| server.stats().requests == 1);
+        assert_eq!(get(&server, "/other").text(), "/other");
+        eventually(|| server.stats().connections == 0);
+        deaf
+    });
+    deaf.assert_reset();
+    assert_eq!(server.stats().buffered, 0);
+}
+
+#[test]
+fn a_full_queue_gives_503_and_keeps_the_connection() {
+    let (server, gate) = gated(Server::builder().workers(1).queue(1));
+    let admitted = [(); 2].map(|()| Client::asking(&server, "/stuck"));
+    eventually(|| server.stats().requests == 2);
+    let mut client = Client::to(&server);
+    let reply = client.get("/");
+    assert_eq!(
+        (reply.status, reply.header("retry-after")),
+        (503, Some("1"))
+    );
+    gate.open();
+    assert_eq!(admitted.map(|mut it| it.reply().status), [200; 2]);
+    assert_eq!((client.get("/").status, server.stats().refusals), (200, 1));
+}
+
+#[test]
+fn a_request_that_no_worker_takes_gives_503_at_queue_timeout() {
+    let (server, gate) = gated(Server::builder().workers(1).queue_timeout(500 * MS));
+    let _stuck = Client::asking(&server, "/stuck");
+    eventually(|| gate.arrivals() == 1);
+    assert_eq!(ends_after(500 * MS, || get(&server, "/")).status, 503);
+    gate.open();
+}
+
+#[test]
+fn back_to_back_requests_to_one_worker_are_never_refused() {
+    let server = serve(Server::builder().workers(1).queue(0), echo);
+    let mut clients = [Client::to(&server), Client::to(&server)];
+    (0..2000).for_each(|turn| assert_eq!(clients[turn % 2].get("/").status, 200));
+}
+
+#[test]
+fn connections_past_the_limit_get_503() {
+    let server = serve(Server::builder().max_connections(1), echo);
+    let mut first = Client::to(&server);
+    assert_eq!(first.get("/").status, 200);
+    // More than the server keeps open in order to refuse them.
+    let others: Vec<Client> = (0..100).map(|_| Client::asking(&server, "/")).collect();
+    for mut other in others {
+        assert!(server.stats().connections <= 65);
+        assert_eq!(other.reply().status, 503);
+    }
+    drop(first);
+    eventually(|| server.stats().connections == 0);
+    assert_eq!(get(&server, "/").status, 200);
+}
+
+#[test]
+fn buffered_requests_are_bounded_in_total() {
+    let server = serve(Server::builder().max_buffered(100_000), echo);
+    let most = format!("{POST}Content-Length: 60001\r\n\r\n{}", "a".repeat(60_000));
+    let mut first = Client::sending(&server, &most);
+    eventually(|| server.stats().buffered == most.len());
+    assert_eq!(Client::sending(&server, &most).reply().status, 503);
+    first.send("a");
+    assert_eq!(first.reply().status, 200);
+    eventually(|| server.stats().buffered == 0);
+}
+
+#[test]
+fn unsent_responses_count_as_buffered() {
+    let server = serve(Server::builder().max_buffered(100_000), huge_or_echo);
+    let mut slow = Client::asking(&server, "/huge");
+    eventually(|| server.stats().buffered >= HUGE);
+    assert_eq!(get(&server, "/").status, 503);
+    assert_eq!(slow.reply().body.len(), HUGE);
+    eventually(|| server.stats().buffered == 0);
+    assert_eq!(get(&server, "/").status, 200);
+}
+
+#[test]
+fn slow_handlers_do_not_hold_up_quick_ones() {
+    let (server, gate) = gated(Server::builder());
+    let slow: Vec<Client> = (0..50).map(|_| Client::asking(&server, "/stuck")).collect();
+    assert_eq!(get(&server, "/quick").text(), "/quick");
+    eventually(|| gate.arrivals() == 50);
+    gate.open();
+    assert!(slow.into_iter().all(|mut it| it.reply().status == 200));
+}
+
+#[test]
+fn idle_workers_exit_and_come_back() {
+    let server = serve(Server::builder().worker_idle_timeout(10 * MS), echo);
+    let mut client = Client::to(&server);
+    for _ in 0..3 {
+        eventually(|| server.stats().workers == 0);
+        assert_eq!(client.get("/").status, 200);
+    }
+}
+
+#[test]
+#[should_panic = "workers must be at least 1"]
+fn zero_workers_is_a_panic() {
+    drop(serve(Server::builder().workers(0), echo));
+}
+
+#[cfg(target_os = "linux")]
+mod whole_process {
+    use std::fs::{self, File};
+
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+    use super::*;
+
+    /// Returns the limit that was set, which the hard limit may have cut.
+    fn limit_descriptors(wanted: u64) -> usize {
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        let limit = wanted.min(maximum.unwrap_or(u64::MAX));
+        let current = Some(limit);
+        setrlimit(Resource::Nofile, Rlimit { current, maximum }).unwrap();
+        limit as usize
+    }
+
+    fn resident_bytes() -> usize {
+        let status = fs::read_to_string("/proc/self/status").unwrap();
+        let (_, rest) = status.split_once("RssAnon:").unwrap();
+        let kib: usize = rest.split_whitespace().next().unwrap().parse().unwrap();
+        kib << 10
+    }
+
+    #[test]
+    fn accepting_backs_off_without_descriptors_and_recovers() {
+        in_own_process(|| {
+            logged("");
+            let server = serve(Server::builder(), echo);
+            limit_descriptors(64);
+            let open = || File::open("/dev/null").ok();
+            let mut hoard: Vec<File> = std::iter::from_fn(open).collect();
+            hoard.pop();
+            let mut client = Client::asking(&server, "/waiting");
+            eventually(|| !logged("cannot accept").is_empty());
+            thread::sleep(100 * MS);
+            assert_eq!(logged("cannot accept").len(), 1);
+            drop(hoard);
+            assert_eq!(client.reply().text(), "/waiting");
+        });
+    }
+
+    #[test]
+    fn the_defaults_serve_a_thousand_busy_connections() {
+        in_own_process(|| {
+            limit_descriptors(4096);
+            let (server, gate) = gated(Server::builder());
+            let asking = |_| Client::asking(&server, "/stuck");
+            let clients: Vec<Client> = (0..1000).map(asking).collect();
+            eventually(|| server.stats().requests == 1000 && gate.arrivals() == 256);
+            gate.open();
+            assert!(clients.into_iter().all(|mut it| it.reply().status == 200));
+            assert_eq!((server.stats().refusals, server.stats().workers), (0, 256));
+        });
+    }
+
+    #[test]
+    fn idle_connections_take_no_thread_and_under_2_kib() {
+        in_own_process(|| {
+            // This process holds both ends of each.
+            let count = (limit_descriptors(20_100) - 100) / 2;
+            let server = serve(Server::builder().workers(1).read_timeout(HOUR), echo);
+            get(&server, "/");
+            let (threads, memory) = (thread_names().len(), resident_bytes());
+            let used_once = |_| {
+                let mut client = Client::to(&server);
+                client.get("/");
+                client.0.into_inner()
+            };
+            let sockets: Vec<_> = (0..count).map(used_once).collect();
+            assert_eq!(server.stats().connections, sockets.len());
+            assert!(thread_names().len() <= threads);
+            let each = (resident_bytes() - memory) / count;
+            assert!(each <= 2048, "{each} bytes for each of {count}");
+            println!("{each} bytes for each of {count}");
+        });
+    }
+
+    #[test]
+    fn a_dropped_server_leaves_no_thread_or_descriptor() {
+        in_own_process(|| {
+            let before = (thread_names().len(), descriptors());
+            let server = serve(Server::builder().worker_idle_timeout(HOUR), echo);
+            assert_eq!(get(&server, "/").status, 200);
+            drop(server);
+            eventually(|| (thread_names().len(), descriptors()) == before);
+        });
+    }
+}

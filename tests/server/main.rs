@@ -1,0 +1,14 @@
+//! The HTTP server, over loopback.
+
+#![cfg(all(unix, feature = "server"))]
+
+mod budgets;
+mod client;
+mod departures;
+mod limits;
+mod protocol;
+mod shutdown;
+mod streams;
+#[path = "../support/mod.rs"]
+mod support;
+mod timeouts;

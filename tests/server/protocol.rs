@@ -1,0 +1,186 @@
+//! HTTP/1.1 as clients and proxies speak it.
+
+use std::net::SocketAddr;
+
+use hardstop::server::http::Response;
+use hardstop::server::{Body, Server};
+
+use crate::client::*;
+
+const POST: &str = "POST / HTTP/1.1\r\nHost: a\r\n";
+
+fn echoing() -> Server {
+    serve(Server::builder(), echo)
+}
+
+#[test]
+fn a_connection_serves_many_requests_with_a_date() {
+    let server = echoing();
+    let mut client = Client::to(&server);
+    for path in ["/a", "/b"] {
+        let reply = client.get(path);
+        assert_eq!((reply.text(), reply.header("connection")), (path, None));
+        let date = httpdate::parse_http_date(reply.header("date").unwrap()).unwrap();
+        assert!(date.elapsed().unwrap().as_secs() < 60);
+    }
+}
+
+#[test]
+fn pipelined_requests_are_answered_in_order_however_they_are_cut() {
+    let server = echoing();
+    let requests = format!(
+        "GET /a HTTP/1.1\r\nHost: a\r\n\r\n\
+         {POST}Content-Length: 3\r\n\r\nabc\r\n\
+         {POST}Transfer-Encoding: chunked\r\n\r\n2;x=y\r\nde\r\n1\r\nf\r\n0\r\nTrailer: t\r\n\r\n\
+         GET /z HTTP/1.1\r\nHost: a\r\nConnection: Close\r\n\r\n"
+    );
+    for size in [1, 2, 7, 50, requests.len()] {
+        let mut client = Client::to(&server);
+        (requests.as_bytes().chunks(size)).for_each(|piece| client.send(piece));
+        for expected in ["/a", "/abc", "/def", "/z"] {
+            assert_eq!(client.reply().text(), expected);
+        }
+        client.assert_closed();
+    }
+}
+
+#[test]
+fn large_bodies_arrive_whole_in_both_framings() {
+    let server = echoing();
+    let mut body = vec![0; 9_000_001];
+    fastrand::fill(&mut body);
+    let mut client = Client::to(&server);
+    client.send(format!("{POST}Content-Length: {}\r\n\r\n", body.len()));
+    client.send([&body, POST.as_bytes()].concat());
+    assert!(client.reply().body[1..] == body);
+    client.send("Transfer-Encoding: chunked\r\n\r\n");
+    for chunk in body.chunks(100_003).chain([&[][..]]) {
+        client.send([format!("{:x}\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat());
+    }
+    assert!(client.reply().body[1..] == body);
+}
+
+#[test]
+fn a_client_that_expects_100_gets_it_before_it_sends() {
+    let server = echoing();
+    let head = format!("{POST}Expect: 100-continue\r\nContent-Length: 2\r\n\r\n");
+    let mut client = Client::sending(&server, head);
+    assert_eq!(client.head().unwrap().status, 100);
+    client.send("ab");
+    assert_eq!(client.reply().text(), "/ab");
+}
+
+#[test]
+fn head_gets_the_length_and_no_body() {
+    let server = echoing();
+    let smuggled = "GET /smuggled HTTP/1.1\r\nHost: a\r\n\r\n";
+    let length = smuggled.len();
+    let request = format!("HEAD / HTTP/1.1\r\nHost: a\r\nContent-Length: {length}\r\n\r\n");
+    let mut client = Client::sending(&server, request + smuggled);
+    let reply = client.head().unwrap();
+    assert_eq!(
+        reply.header("content-length"),
+        Some(&*(length + 1).to_string())
+    );
+    assert_eq!(client.get("/next").text(), "/next");
+}
+
+#[test]
+fn http_10_closes_unless_it_asks_to_stay_and_gets_no_100() {
+    let server = echoing();
+    let mut client = Client::sending(&server, "GET /a HTTP/1.0\r\nConnection: keep-alive\r\n\r\n");
+    assert_eq!(client.reply().header("connection"), Some("keep-alive"));
+    client.send("POST /b HTTP/1.0\r\nExpect: 100-continue\r\nContent-Length: 1\r\n\r\nc");
+    assert_eq!(client.reply().text(), "/bc");
+    client.assert_closed();
+}
+
+#[test]
+fn the_handler_learns_the_peers_address() {
+    let server = serve(Server::builder(), |request| {
+        ok(request
+            .extensions()
+            .get::<SocketAddr>()
+            .unwrap()
+            .to_string())
+    });
+    let mut client = Client::to(&server);
+    let address = client.socket().local_addr().unwrap();
+    assert_eq!(client.get("/").text(), address.to_string());
+}
+
+#[test]
+fn a_handlers_headers_cannot_break_the_framing() {
+    let server = serve(Server::builder(), |request| {
+        let response = Response::builder();
+        let response = match request.uri().path() {
+            "/length" => response.header("content-length", 2).header("date", "own"),
+            "/chunked" => response.header("transfer-encoding", "chunked"),
+            "/close" => response.header("connection", "close"),
+            status => response.status(&status[1..]),
+        };
+        Ok(response.body(Body::from("hello"))?)
+    });
+    let mut client = Client::to(&server);
+    let reply = client.get("/length");
+    assert_eq!((reply.text(), reply.header("date")), ("hello", Some("own")));
+    assert_eq!(client.get("/chunked").header("transfer-encoding"), None);
+    for path in ["/204", "/304"] {
+        client.ask(path);
+        assert_eq!(client.head().unwrap().header("content-length"), None);
+    }
+    assert_eq!(client.get("/close").header("connection"), Some("close"));
+    client.assert_closed();
+}
+
+#[test]
+fn a_bad_request_is_refused_with_its_cause_and_ends_the_connection() {
+    let server = echoing();
+    let post = |rest: &str| format!("{POST}{rest}");
+    let chunks = |rest: &str| post(&format!("Transfer-Encoding: chunked\r\n\r\n{rest}"));
+    let both = "Content-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n";
+    let old_chunks = "POST / HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n";
+    let cases = [
+        (400, "Host", "GET / HTTP/1.1\r\n\r\n".to_owned()),
+        (400, "Host", post("Host: a\r\n\r\n")),
+        (400, "Host", "GET / HTTP/1.1\r\nHost: a b\r\n\r\n".into()),
+        (400, "Host", "GET / HTTP/1.1\r\nHost: u@a\r\n\r\n".into()),
+        (400, "malformed", post("Name : value\r\n\r\n")),
+        (400, "malformed", post("Name: one\r\n two\r\n\r\n")),
+        (400, "malformed", "\x16\x03\x01".into()),
+        (400, "ambiguous", post(both)),
+        (400, "ambiguous", old_chunks.into()),
+        (400, "ambiguous", post("Content-Length: 1, 2\r\n\r\nab")),
+        (400, "ambiguous", post("Content-Length: +1\r\n\r\na")),
+        (400, "ambiguous", post("Transfer-Encoding: gzip\r\n\r\n")),
+        (400, "chunk", chunks("z\r\n")),
+        (400, "chunk", chunks("1\r\nab\r\n")),
+        (400, "chunk", chunks(&"0".repeat(10_000))),
+        (
+            501,
+            "coding",
+            post("Transfer-Encoding: gzip, chunked\r\n\r\n"),
+        ),
+        (
+            501,
+            "CONNECT",
+            "CONNECT a:1 HTTP/1.1\r\nHost: a:1\r\n\r\n".into(),
+        ),
+    ];
+    for (status, cause, request) in cases {
+        let mut client = Client::sending(&server, &request);
+        let reply = client.reply();
+        let as_expected = reply.status == status && reply.text().contains(cause);
+        assert!(as_expected, "{request:?}: {}", reply.text());
+        client.assert_closed();
+    }
+    assert_eq!(server.stats().requests, 0);
+}
+
+#[test]
+fn a_request_that_is_cut_short_never_reaches_the_handler() {
+    let server = echoing();
+    let mut client = Client::sending(&server, format!("{POST}Content-Length: 5\r\n\r\nab"));
+    client.half_close();
+    assert_eq!((client.reply().status, server.stats().requests), (400, 0));
+}

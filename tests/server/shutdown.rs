@@ -1,0 +1,85 @@
+//! Stopping a server.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::thread;
+
+use hardstop::server::Server;
+
+use crate::client::*;
+use crate::support::*;
+
+#[test]
+fn shutdown_closes_idle_connections_and_lets_requests_finish() {
+    // In a shared process, another test could take the port, or a fork keep it open.
+    in_own_process(|| {
+        let (server, gate) = gated(Server::builder());
+        let (mut idle, mut busy) = (Client::to(&server), Client::asking(&server, "/stuck"));
+        let mut arriving = Client::sending(&server, "GET /late HTTP/1.1\r\n");
+        eventually(|| gate.arrivals() == 1);
+        thread::scope(|threads| {
+            threads.spawn(|| ends_after(0 * MS, || server.shutdown(HOUR)));
+            idle.assert_closed();
+            assert!(TcpStream::connect(server.local_addr()).is_err());
+            eventually(|| server.stats().connections == 2);
+            arriving.send("Host: a\r\n\r\n");
+            assert_eq!(arriving.reply().text(), "/late");
+            gate.open();
+            assert_eq!(busy.reply().text(), "/stuck");
+            busy.assert_closed();
+            server.wait();
+        });
+    });
+}
+
+#[test]
+fn shutdown_cancels_after_the_grace() {
+    let (server, scopes) = watched(Server::builder().workers(1));
+    let clients = [(); 2].map(|()| Client::asking(&server, "/"));
+    let scope = scopes.recv().unwrap();
+    ends_after(50 * MS, || server.shutdown(50 * MS));
+    let reason = cancelled(scope.check());
+    assert_eq!(reason.as_deref(), Some("the server shut down"));
+    assert_eq!(clients.map(|mut it| it.reply().status), [503; 2]);
+}
+
+#[test]
+fn neither_shutdown_nor_drop_waits_for_a_stuck_handler() {
+    let (server, gate) = gated(Server::builder());
+    let mut client = Client::asking(&server, "/stuck");
+    eventually(|| gate.arrivals() == 1);
+    ends_after(20 * MS, || server.shutdown(20 * MS));
+    assert_eq!((client.reply().status, server.stats().stuck), (503, 1));
+    ends_after(0 * MS, || drop(server));
+    gate.open();
+}
+
+#[test]
+fn shutdown_under_steady_traffic_ends_within_the_grace() {
+    let server = serve(Server::builder(), echo);
+    let clients: Vec<Client> = (0..8).map(|_| Client::to(&server)).collect();
+    thread::scope(|threads| {
+        for mut client in clients {
+            threads.spawn(move || {
+                let request = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n";
+                while client.socket().write_all(request).is_ok()
+                    && let Ok(reply) = client.try_reply()
+                {
+                    assert_eq!(reply.status, 200);
+                }
+            });
+        }
+        eventually(|| server.stats().requests > 500);
+        ends_after(0 * MS, || server.shutdown(HOUR));
+    });
+    assert_eq!(server.stats().connections, 0);
+}
+
+#[test]
+fn wait_ends_with_the_current_scope_and_leaves_the_server_running() {
+    let server = serve(Server::builder(), echo);
+    ends_after(20 * MS, || {
+        hardstop::with_timeout(20 * MS, || server.wait())
+    });
+    assert_eq!(get(&server, "/").status, 200);
+}
