@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
-use http::{HeaderMap, HeaderName};
-
-static GRPC: HeaderName = HeaderName::from_static("grpc-timeout");
-static ENVOY: HeaderName = HeaderName::from_static("x-envoy-expected-rq-timeout-ms");
+use http::HeaderMap;
 
 /// The shortest budget that is well formed.
 pub(super) fn of_caller(headers: &HeaderMap) -> Option<Duration> {
-    let values = |name| headers.get_all(name).iter().map(|value| value.as_bytes());
-    let grpc = values(&GRPC).filter_map(grpc);
-    grpc.chain(values(&ENVOY).filter_map(envoy)).min()
+    // Comparing each name's length is quicker than hashing these two.
+    let budgets = (headers.iter()).filter_map(|(name, value)| match name.as_str() {
+        "grpc-timeout" => grpc(value.as_bytes()),
+        "x-envoy-expected-rq-timeout-ms" => envoy(value.as_bytes()),
+        _ => None,
+    });
+    budgets.min()
 }
 
 /// At most eight digits, then a unit.

@@ -1,5 +1,6 @@
 //! Turns the bytes of one connection into requests. ureq-proto parses; the limits are applied here.
 
+use std::cell::Cell;
 use std::{io, mem};
 
 use http::header::HOST;
@@ -20,6 +21,11 @@ const FIRST_BODY_ROOM: usize = 1 << 20;
 /// The longest chunk header or trailer.
 const MAX_LINE: usize = 8 << 10;
 
+thread_local! {
+    /// Lent to one connection after another. Most requests are parsed before it has to go back.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
 /// Holds no memory between requests.
 #[derive(Default)]
 pub(super) struct Inbox {
@@ -38,13 +44,12 @@ struct Partial {
     body: Vec<u8>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "it is never stored")]
 pub(super) enum Parsed {
     NeedsBytes,
     /// The client waits for `100 Continue`.
     NeedsGoAhead,
     /// With its size in bytes.
-    Request(Request<Vec<u8>>, usize),
+    Request(Box<Request<Vec<u8>>>, usize),
 }
 
 impl Inbox {
@@ -60,6 +65,9 @@ impl Inbox {
     /// Reads once. Gives the count, and whether it filled the room that it had.
     pub(super) fn fill(&mut self, wire: &mut impl Wire) -> io::Result<(usize, bool)> {
         let Some(Partial { framing, body, .. }) = self.partial.as_deref_mut() else {
+            if self.unparsed.capacity() == 0 {
+                self.unparsed = SPARE.try_with(Cell::take).unwrap_or_default();
+            }
             return read(wire, &mut self.unparsed, HEAD_READ);
         };
         let Some(left) = framing.remaining() else {
@@ -81,7 +89,9 @@ impl Inbox {
 
     /// Gives back spare room, before a wait.
     pub(super) fn trim(&mut self) {
-        if self.unparsed.capacity() > 2 * self.unparsed.len() {
+        if self.unparsed.is_empty() && self.unparsed.capacity() == HEAD_READ {
+            let _ = SPARE.try_with(|spare| spare.set(mem::take(&mut self.unparsed)));
+        } else if self.unparsed.capacity() > 2 * self.unparsed.len() {
             self.unparsed.shrink_to_fit();
         }
     }
@@ -128,7 +138,7 @@ impl Inbox {
 
     fn whole(&self, head: request::Parts, body: Vec<u8>) -> Parsed {
         let size = self.head_size + body.len();
-        Parsed::Request(Request::from_parts(head, body), size)
+        Parsed::Request(Box::new(Request::from_parts(head, body)), size)
     }
 
     fn parse_head(

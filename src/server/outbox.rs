@@ -115,12 +115,11 @@ impl Outbox {
         bytes: Option<Bytes>,
         terms: &mut Terms,
     ) -> Framing {
-        let stated = stated_length(head);
         let length = match &bytes {
             // A handler may answer HEAD with the length alone.
-            Some(bytes) if bytes.is_empty() && terms.head_only => stated.or(Some(0)),
+            Some(bytes) if bytes.is_empty() && terms.head_only => stated_length(head).or(Some(0)),
             Some(bytes) => Some(bytes.len() as u64),
-            None => stated,
+            None => stated_length(head),
         };
         let framing = match (head.status, length) {
             (StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED, _) => Framing::NoBody,
@@ -167,12 +166,13 @@ impl Outbox {
         } else if terms.http10 {
             put(&[b"connection: keep-alive\r\n"]);
         }
-        let written = match framing {
-            Framing::Length(length) => write!(out, "content-length: {length}\r\n\r\n"),
-            Framing::Chunks => out.write_all(b"transfer-encoding: chunked\r\n\r\n"),
-            Framing::NoBody | Framing::Close => out.write_all(b"\r\n"),
-        };
-        written.expect("a Vec takes any write");
+        match framing {
+            Framing::Length(length) => {
+                write!(out, "content-length: {length}\r\n\r\n").expect("a Vec takes any write");
+            }
+            Framing::Chunks => put(&[b"transfer-encoding: chunked\r\n\r\n"]),
+            Framing::NoBody | Framing::Close => put(&[b"\r\n"]),
+        }
     }
 
     /// Queues a piece of a streamed body. An empty piece is its end.

@@ -32,7 +32,7 @@ use crate::primitives::{self, Mutex, Signal, Time};
 const LISTENER: usize = usize::MAX;
 const WAKER: usize = usize::MAX - 1;
 /// Small, so that the first request of a batch is answered soon and the poller is seldom free.
-const EVENTS_PER_TURN: usize = 32;
+const EVENTS_PER_TURN: usize = 64;
 const ACCEPTS_PER_TURN: usize = 256;
 /// How many connections past `max_connections` may be open, to be told 503. Any more wait in the
 /// system's backlog.
@@ -83,12 +83,12 @@ impl Reactor {
         limits: Limits,
         application: Application,
     ) -> io::Result<Arc<Reactor>> {
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let poll = Poll::new()?;
         listener.register(poll.registry(), LISTENER)?;
-        // Quick handlers are bound by the kernel's network code, which needs cores too.
-        let parallel = std::thread::available_parallelism().map_or(1, NonZero::get) / 2;
         let reactor = Arc::new(Reactor {
-            crew: Crew::new(limits.workers, parallel, limits.worker_idle_timeout),
+            // Quick handlers are bound by the kernel's network code, which needs cores too.
+            crew: Crew::new(limits.workers, cores / 2, limits.worker_idle_timeout),
             context: Arc::new(Context {
                 limits,
                 counters: Counters::default(),
@@ -146,18 +146,19 @@ impl Reactor {
         link: &Arc<Link>,
         change: impl FnOnce(&mut Connection<TcpStream>, Instant) -> T,
     ) -> T {
-        let submit = |job| self.crew.submit(self, job);
-        self.update_at(link, Instant::now(), change, submit)
+        let now = Instant::now();
+        self.update_at(link, now, |connection| change(connection, now))
     }
 
-    fn update_at<T>(
+    /// For a caller that has just read the clock.
+    pub(super) fn update_at<T>(
         self: &Arc<Self>,
         link: &Arc<Link>,
         now: Instant,
-        change: impl FnOnce(&mut Connection<TcpStream>, Instant) -> T,
-        submit: impl FnMut(Job),
+        change: impl FnOnce(&mut Connection<TcpStream>) -> T,
     ) -> T {
-        self.update_filed(link, now, |it| change(&mut it.connection, now), submit)
+        let submit = |job| self.crew.submit(self, job);
+        self.update_filed(link, now, |it| change(&mut it.connection), submit)
     }
 
     fn update_filed<T>(
@@ -165,7 +166,7 @@ impl Reactor {
         link: &Arc<Link>,
         now: Instant,
         change: impl FnOnce(&mut Filed) -> T,
-        submit: impl FnMut(Job),
+        submit: impl FnOnce(Job),
     ) -> T {
         let mut filed = link.state.lock();
         let was_open = !filed.connection.is_closed();
@@ -191,23 +192,18 @@ impl Reactor {
         value
     }
 
-    fn carry_out(self: &Arc<Self>, link: &Arc<Link>, orders: Orders, mut submit: impl FnMut(Job)) {
-        for (scope, reason) in orders.cancel {
-            scope.cancel_with(reason.unwrap_or("the response has ended"));
+    fn carry_out(self: &Arc<Self>, link: &Arc<Link>, orders: Orders, submit: impl FnOnce(Job)) {
+        match orders.cancel {
+            Some((scope, Some(reason))) => scope.cancel_with(reason),
+            Some((scope, None)) => scope.cancel(),
+            None => {}
         }
-        for (ticket, work) in orders.work {
+        if let Some(ticket) = orders.withdraw {
+            (self.crew).withdraw(|job| Arc::ptr_eq(&job.link, link) && job.ticket == ticket);
+        }
+        if let Some((ticket, work)) = orders.work {
             let link = link.clone();
-            let job = Job { link, ticket, work };
-            if !orders
-                .withdraw
-                .iter()
-                .any(|&it| job.is_request(&job.link, it))
-            {
-                submit(job);
-            }
-        }
-        for ticket in orders.withdraw {
-            self.crew.withdraw(|job| job.is_request(link, ticket));
+            submit(Job { link, ticket, work });
         }
         if let Some((ticket, head)) = orders.overdue {
             self.make_timeout_reply(link, ticket, head);
@@ -289,14 +285,6 @@ impl Reactor {
     }
 }
 
-impl Job {
-    /// A stream is never withdrawn, since dropping it is work for a worker.
-    fn is_request(&self, link: &Arc<Link>, ticket: Ticket) -> bool {
-        let is_request = matches!(self.work, Work::Request(..));
-        is_request && Arc::ptr_eq(&self.link, link) && self.ticket == ticket
-    }
-}
-
 impl Duties for Reactor {
     type Job = Job;
 
@@ -324,8 +312,8 @@ impl Duties for Reactor {
                 read_closed: event.is_read_closed(),
                 failed: event.is_error(),
             };
-            let notice = |connection: &mut Connection<_>, _| connection.notice(readiness);
-            self.update_at(&link, now, notice, |job| found.push(job));
+            let notice = |filed: &mut Filed| filed.connection.notice(readiness);
+            self.update_filed(&link, now, notice, |job| found.push(job));
         }
         for link in due.into_iter().filter_map(|key| self.link(key)) {
             // A later entry is still filed: it was made since, or the key has been reused.
@@ -338,7 +326,7 @@ impl Duties for Reactor {
         if may_accept {
             let (accepted, failure) = self.accept(&mut self.listener.lock(), ACCEPTS_PER_TURN);
             for link in accepted {
-                self.update_at(&link, now, |_, _| (), |job| found.push(job));
+                self.update_filed(&link, now, |_| (), |job| found.push(job));
             }
             if let Some(error) = failure {
                 log::warn!(target: "hardstop", "the server cannot accept a connection: {error}");

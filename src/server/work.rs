@@ -62,7 +62,7 @@ impl Reactor {
                 let left = caller_leaves.map(|at| at.saturating_duration_since(start));
                 let budget = left.unwrap_or(Duration::MAX).min(limits.processing_timeout);
                 let scope = Token::root();
-                let handle = || took = self.handle(&link, ticket, *request, scope.clone());
+                let handle = || took = self.handle(&link, ticket, request, scope.clone(), start);
                 scope.run_isolated(|| crate::with_timeout_from(limits.set_at, budget, handle));
             }
             Work::Stream(stream) => {
@@ -83,23 +83,24 @@ impl Reactor {
         self: &Arc<Self>,
         link: &Arc<Link>,
         ticket: Ticket,
-        request: Request<Vec<u8>>,
+        request: Box<Request<Vec<u8>>>,
         scope: Token,
+        start: Instant,
     ) -> Option<Instant> {
         let deadline = crate::deadline();
         let begin = Begin { scope, deadline };
-        if !self.update(link, |connection, now| connection.begin(ticket, begin, now)) {
+        if !self.update_at(link, start, |it| it.begin(ticket, begin, start)) {
             return None;
         }
-        let outcome = caught(|| (self.application.handler)(request));
+        let outcome = caught(|| (self.application.handler)(*request));
         let returned = Instant::now();
         let overran = deadline.is_some_and(|deadline| deadline <= returned);
         let finish = |answer| {
-            self.update(link, |connection, now| {
+            self.update_at(link, returned, |connection| {
                 if overran {
                     connection.overran(ticket);
                 }
-                connection.finish(ticket, answer, now)
+                connection.finish(ticket, answer, returned)
             })
         };
         match outcome.map(|result| result.and_then(into_final_parts)) {

@@ -1,6 +1,7 @@
 //! Clients that close, and clients that only half-close.
 
 use std::sync::mpsc;
+use std::time::Duration;
 
 use hardstop::server::Server;
 
@@ -14,7 +15,7 @@ fn a_client_that_leaves_cancels_its_handler() {
         let client = Client::asking(&server, "/");
         let scope = scopes.recv().unwrap();
         let socket = socket2::SockRef::from(client.socket());
-        socket.set_linger(resets.then_some(0 * MS)).unwrap();
+        socket.set_linger(resets.then_some(Duration::ZERO)).unwrap();
         drop(client);
         let reason = cancelled(stop_of(&scope));
         assert_eq!(reason.as_deref(), Some("the client left"));

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::thread;
+use std::time::Duration;
 
 use hardstop::server::Server;
 
@@ -52,7 +53,7 @@ fn an_idle_connection_is_closed_without_a_word() {
 
 #[test]
 fn a_keep_alive_timeout_of_zero_closes_after_each_response() {
-    let server = serve(Server::builder().keep_alive_timeout(0 * MS), echo);
+    let server = serve(Server::builder().keep_alive_timeout(Duration::ZERO), echo);
     assert_eq!(get(&server, "/").header("connection"), Some("close"));
 }
 

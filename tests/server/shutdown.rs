@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::net::TcpStream;
 use std::thread;
+use std::time::Duration;
 
 use hardstop::server::Server;
 
@@ -18,7 +19,7 @@ fn shutdown_closes_idle_connections_and_lets_requests_finish() {
         let mut arriving = Client::sending(&server, "GET /late HTTP/1.1\r\n");
         eventually(|| gate.arrivals() == 1);
         thread::scope(|threads| {
-            threads.spawn(|| ends_after(0 * MS, || server.shutdown(HOUR)));
+            threads.spawn(|| ends_after(Duration::ZERO, || server.shutdown(HOUR)));
             idle.assert_closed();
             assert!(TcpStream::connect(server.local_addr()).is_err());
             eventually(|| server.stats().connections == 2);
@@ -50,7 +51,7 @@ fn neither_shutdown_nor_drop_waits_for_a_stuck_handler() {
     eventually(|| gate.arrivals() == 1);
     ends_after(20 * MS, || server.shutdown(20 * MS));
     assert_eq!((client.reply().status, server.stats().stuck), (503, 1));
-    ends_after(0 * MS, || drop(server));
+    ends_after(Duration::ZERO, || drop(server));
     gate.open();
 }
 
@@ -70,7 +71,7 @@ fn shutdown_under_steady_traffic_ends_within_the_grace() {
             });
         }
         eventually(|| server.stats().requests > 500);
-        ends_after(0 * MS, || server.shutdown(HOUR));
+        ends_after(Duration::ZERO, || server.shutdown(HOUR));
     });
     assert_eq!(server.stats().connections, 0);
 }

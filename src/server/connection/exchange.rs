@@ -69,7 +69,7 @@ pub(crate) enum Answer<'a> {
 }
 
 impl<W: Wire> Connection<W> {
-    pub(super) fn admit(&mut self, mut request: Request<Vec<u8>>, size: usize, now: Instant) {
+    pub(super) fn admit(&mut self, mut request: Box<Request<Vec<u8>>>, size: usize, now: Instant) {
         let (limits, counters) = (&self.context.limits, &self.context.counters);
         counters.requests.fetch_add(1, Relaxed);
         let room = limits.workers.saturating_add(limits.queue);
@@ -84,17 +84,17 @@ impl<W: Wire> Connection<W> {
         if may_time_out && self.context.has_own_reply {
             let (head, body) = request.into_parts();
             self.head = Some(Box::new(head.clone()));
-            request = Request::from_parts(head, body);
+            *request = Request::from_parts(head, body);
         }
         self.expires = earliest(now.checked_add(limits.queue_timeout), self.caller_leaves);
         (self.phase, self.request_size, self.counted_timeout) = (Phase::Queued, size, false);
-        self.enqueue(Work::Request(Box::new(request), self.caller_leaves));
+        self.enqueue(Work::Request(request, self.caller_leaves));
     }
 
     fn enqueue(&mut self, work: Work) {
         self.ticket.0 += 1;
         self.holder = Some(Holder::Queue);
-        self.orders.work.push((self.ticket, work));
+        self.orders.work = Some((self.ticket, work));
     }
 
     /// Returns whether the handler is to run. If so, the worker must call `finish` or `open_stream`.
@@ -102,7 +102,7 @@ impl<W: Wire> Connection<W> {
         if ticket != self.ticket {
             return false;
         }
-        if begin.deadline.is_some_and(|deadline| deadline <= now) {
+        if self.caller_leaves.is_some_and(|at| at <= now) {
             self.time_out(now);
             return false;
         }
@@ -234,7 +234,12 @@ impl<W: Wire> Connection<W> {
         match self.holder.take() {
             Some(Holder::Queue) => {
                 counters.load.fetch_sub(1, Relaxed);
-                self.orders.withdraw.push(self.ticket);
+                match self.orders.work {
+                    // A stream is left there, since dropping it is work for a worker.
+                    _ if self.phase != Phase::Queued => {}
+                    Some(_) => self.orders.work = None,
+                    None => self.orders.withdraw = Some(self.ticket),
+                }
             }
             Some(Holder::Worker) => drop(counters.stuck.fetch_add(1, Relaxed)),
             None => {}

@@ -83,11 +83,11 @@ pub(crate) struct Readiness {
 #[derive(Default)]
 pub(crate) struct Orders {
     /// To queue for a worker.
-    pub(crate) work: Vec<(Ticket, Work)>,
-    /// To take out of that queue.
-    pub(crate) withdraw: Vec<Ticket>,
+    pub(crate) work: Option<(Ticket, Work)>,
+    /// A request to take out of that queue.
+    pub(crate) withdraw: Option<Ticket>,
     /// To cancel, with the reason if it is an early end.
-    pub(crate) cancel: Vec<(Token, Option<&'static str>)>,
+    pub(crate) cancel: Option<(Token, Option<&'static str>)>,
     /// To pass to `on_timeout`.
     pub(crate) overdue: Option<(Ticket, Box<request::Parts>)>,
 }
@@ -413,9 +413,10 @@ impl<W: Wire> Connection<W> {
         {
             wire.reset();
         }
-        // The worker that picks it up finds its ticket void, and drops it.
-        let parked = self.parked.take().map(Work::Stream);
-        self.orders.work.extend(parked.map(|it| (Ticket::VOID, it)));
+        if let Some(stream) = self.parked.take() {
+            // The worker that picks it up finds its ticket void, and drops it.
+            self.orders.work = Some((Ticket::VOID, Work::Stream(stream)));
+        }
         (self.inbox, self.outbox) = Default::default();
         (self.phase, self.head, self.request_size) = (Phase::Closed, None, 0);
         (self.expires, self.stalls, self.yielded) = (None, None, None);
@@ -423,8 +424,9 @@ impl<W: Wire> Connection<W> {
     }
 
     fn end_scope(&mut self, reason: Option<&'static str>) {
-        let scope = self.scope.take();
-        self.orders.cancel.extend(scope.map(|it| (it, reason)));
+        if let Some(scope) = self.scope.take() {
+            self.orders.cancel = Some((scope, reason));
+        }
     }
 
     fn recharge(&mut self) {
