@@ -52,6 +52,8 @@
 mod enough;
 mod error;
 mod interrupt;
+#[cfg(all(doctest, unix))]
+mod manual;
 #[cfg(all(test, hardstop_loom))]
 mod models;
 mod panics;

@@ -1,0 +1,135 @@
+//! Mixes every kind of stop with faulty peers under CPU contention, and checks the promises.
+//!
+//! `cargo run --release -p soak -- [SECONDS [SEED]]`. The seed fixes each thread's choices, though
+//! not the schedule. Any panic that was not planned ends the run as a failure.
+
+mod bound;
+mod core_steps;
+mod footprint;
+mod io_steps;
+mod peer;
+mod site;
+
+use std::error::Error;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+use std::{env, hint, panic, process, thread};
+
+use fastrand::Rng;
+use hardstop::Pool;
+
+use bound::Canceller;
+use footprint::Footprint;
+
+const WORKERS: u64 = 8;
+const BUSY_THREADS: usize = 2;
+/// A step that takes this long has lost its stop. Every budget is under 50 ms.
+const LOST: Duration = Duration::from_secs(10);
+const PLANNED: &str = "planned";
+
+/// What the steps share.
+struct World {
+    pool: Pool,
+    canceller: Canceller,
+    peer: peer::Peer,
+    site: site::Site,
+    deadlines: AtomicU64,
+}
+
+type Step = fn(&World, &mut Rng);
+
+const STEPS: [(&str, Step); 11] = [
+    ("nested scopes", core_steps::nested_scopes),
+    ("token tree", core_steps::token_tree),
+    ("helper", core_steps::helper),
+    ("hook", core_steps::hook),
+    ("sub-tasks", core_steps::sub_tasks),
+    ("channel", core_steps::channel),
+    ("stream", io_steps::stream),
+    ("pipe", io_steps::pipe),
+    ("process", io_steps::process),
+    ("fetch", io_steps::fetch),
+    ("served request", site::request),
+];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let mut arguments = env::args().skip(1).map(|argument| {
+        (argument.parse::<u64>())
+            .map_err(|_| format!("usage: soak [SECONDS [SEED]], not {argument:?}"))
+    });
+    let duration = Duration::from_secs(arguments.next().unwrap_or(Ok(20))?);
+    let seed = arguments.next().unwrap_or_else(|| Ok(fastrand::u64(..)))?;
+    println!("soaking for {duration:?} with seed {seed}");
+    fail_on_unplanned_panics();
+
+    let before = Footprint::now()?;
+    // On a thread that ends, so that no timer of this one stays with the watchdog.
+    thread::spawn(move || soak(duration, seed))
+        .join()
+        .expect("a panic ends the process");
+    let stats = hardstop::stats();
+    println!("{} timeouts, {} cancels", stats.timeouts, stats.cancels);
+    println!(
+        "watchdog lateness: mean {:?}, max {:?}",
+        stats.mean_lateness, stats.max_lateness
+    );
+    before.await_return()
+}
+
+fn soak(duration: Duration, seed: u64) {
+    let pool = Pool::builder()
+        .max_threads(6)
+        .queue(2)
+        .idle_timeout(Duration::from_millis(20));
+    let world = World {
+        pool: pool.build(),
+        canceller: Canceller::start(),
+        peer: peer::Peer::start(),
+        site: site::Site::start(),
+        deadlines: AtomicU64::new(0),
+    };
+    let (end, done) = (Instant::now() + duration, AtomicBool::new(false));
+    let runs = STEPS.map(|_| AtomicU64::new(0));
+    let work = |mut rng: Rng| {
+        while Instant::now() < end {
+            let (start, index) = (Instant::now(), rng.usize(..STEPS.len()));
+            let (name, step) = STEPS[index];
+            step(&world, &mut rng);
+            assert!(start.elapsed() < LOST, "{name} took {:?}", start.elapsed());
+            runs[index].fetch_add(1, Relaxed);
+        }
+    };
+    thread::scope(|threads| {
+        for _ in 0..BUSY_THREADS {
+            threads.spawn(|| while !hint::black_box(done.load(Relaxed)) {});
+        }
+        let rngs = (0..WORKERS).map(|worker| Rng::with_seed(seed.wrapping_add(worker)));
+        let workers: Vec<_> = rngs.map(|rng| threads.spawn(|| work(rng))).collect();
+        while !workers.iter().all(|worker| worker.is_finished()) {
+            assert!(Instant::now() < end + LOST, "a step never returned");
+            thread::sleep(Duration::from_millis(100));
+        }
+        done.store(true, Relaxed);
+    });
+    for ((name, _), runs) in STEPS.iter().zip(runs) {
+        println!("{:>10} {name}", runs.into_inner());
+    }
+    println!("{} deadlines set", world.deadlines.load(Relaxed));
+    println!("{:?}", world.pool.stats());
+    world.site.stop();
+}
+
+/// A panic on any thread counts, even one that the library would catch and log.
+fn fail_on_unplanned_panics() {
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        if info.payload_as_str() != Some(PLANNED) {
+            report(info);
+            process::exit(1);
+        }
+    }));
+}
+
+fn planned_panic() -> ! {
+    panic::panic_any(PLANNED)
+}
