@@ -15,6 +15,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::task::Waker;
 
+use smallvec::SmallVec;
+
 use super::cause::Stop;
 use super::node::{Node, Watcher};
 use super::{Action, stats};
@@ -26,14 +28,14 @@ pub(super) const LIVE: u8 = 0;
 const SPREADING: u8 = 1;
 const SETTLED: u8 = 2;
 
-/// One walk down from a stopped node.
+/// One walk down from a stopped node. For a leaf with one waiter it allocates nothing.
 #[derive(Default)]
 struct Walk {
     /// Children to visit, each with the index in `spreading` of the parent that it follows.
     children: Vec<(Arc<Node>, usize)>,
     spreading: Vec<(Arc<Node>, Stop)>,
-    actions: Vec<(Arc<dyn Action>, Error)>,
-    wakers: Vec<Waker>,
+    actions: SmallVec<[(Arc<dyn Action>, Error); 1]>,
+    wakers: SmallVec<[Waker; 1]>,
 }
 
 impl Walk {
@@ -162,7 +164,9 @@ impl Node {
         for (action, cause) in walk.actions {
             action.stopped(&cause);
         }
-        dispatch::wake(walk.wakers);
+        if !walk.wakers.is_empty() {
+            dispatch::wake(walk.wakers);
+        }
     }
 
     fn mark(self: &Arc<Self>, arriving: Stop, begins_here: bool, walk: &mut Walk) {

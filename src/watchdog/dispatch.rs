@@ -10,6 +10,7 @@
 //!
 //! Locks: `Dispatcher::state` is a leaf. Jobs run, and threads start, with it released.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
@@ -18,12 +19,17 @@ use std::time::Duration;
 
 use super::{Fire, thread};
 use crate::panics;
-use crate::primitives::{self, Condvar, Global, Mutex, MutexGuard, now};
+use crate::primitives::{self, Condvar, Global, Mutex, MutexGuard, now, per_thread};
 
 const IDLE_EXIT: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_millis(10);
 
 static DISPATCHER: Global<Arc<Dispatcher>> = Global::new(Arc::default);
+
+per_thread! {
+    /// `Some` on the watchdog, while it fires.
+    static HELD_BACK: RefCell<Option<Vec<Waker>>> = const { RefCell::new(None) };
+}
 
 #[derive(Default)]
 struct Dispatcher {
@@ -54,9 +60,23 @@ pub(crate) fn run(job: impl FnOnce() + Send + 'static) -> bool {
 }
 
 /// Calls the wakers here, unless this is the watchdog.
-pub(crate) fn wake(mut wakers: Vec<Waker>) {
-    if wakers.is_empty() || !thread::is_current() {
-        return call(wakers);
+pub(crate) fn wake(wakers: impl IntoIterator<Item = Waker>) {
+    let mut wakers = wakers.into_iter();
+    let _ = HELD_BACK.try_with(|held| {
+        held.borrow_mut()
+            .as_mut()
+            .map(|held| held.extend(&mut wakers))
+    });
+    call(wakers);
+}
+
+/// Runs `fire`, and hands the wakers that it sets off to another thread, all in one go.
+pub(super) fn without_wakers(fire: impl FnOnce()) {
+    HELD_BACK.with(|held| held.replace(Some(Vec::new())));
+    fire();
+    let mut wakers = HELD_BACK.with(RefCell::take).unwrap_or_default();
+    if wakers.is_empty() {
+        return;
     }
     let dispatcher = DISPATCHER.get();
     let mut state = dispatcher.state.lock();
@@ -67,7 +87,7 @@ pub(crate) fn wake(mut wakers: Vec<Waker>) {
     }
 }
 
-fn call(wakers: Vec<Waker>) {
+fn call(wakers: impl IntoIterator<Item = Waker>) {
     for waker in wakers {
         panics::contain("a waker", || waker.wake());
     }

@@ -8,13 +8,12 @@
 //!
 //! Locks: `Watchdog::state` is a leaf. Targets fire with it released.
 
-use std::cell::Cell;
 use std::time::Duration;
 
 use super::wheel::Wheel;
-use super::{Key, Target, fire};
+use super::{Key, Target, dispatch, fire};
 use crate::error::{Error, Resource};
-use crate::primitives::{self, Condvar, Global, Mutex, MutexGuard, Time, now, per_thread};
+use crate::primitives::{self, Condvar, Global, Mutex, MutexGuard, Time, now};
 use crate::sys;
 
 const TICK_NANOS: u64 = 1 << 14;
@@ -25,10 +24,6 @@ const BATCH: usize = 64;
 const AWAKE: Time = Time(i64::MIN);
 
 static WATCHDOG: Global<Watchdog> = Global::new(Watchdog::new);
-
-per_thread! {
-    static IS_WATCHDOG: Cell<bool> = const { Cell::new(false) };
-}
 
 struct Watchdog {
     state: Mutex<State>,
@@ -105,16 +100,11 @@ pub(crate) fn activity() -> Activity {
     WATCHDOG.get().state.lock().activity
 }
 
-pub(super) fn is_current() -> bool {
-    IS_WATCHDOG.try_with(Cell::get).unwrap_or(false)
-}
-
 fn time_of(tick: u64) -> Time {
     Time(i64::try_from(tick * TICK_NANOS).unwrap_or(i64::MAX))
 }
 
 fn run() {
-    IS_WATCHDOG.with(|is_watchdog| is_watchdog.set(true));
     sys::wake_punctually();
     let watchdog = WATCHDOG.get();
     let mut due = Vec::with_capacity(BATCH);
@@ -123,7 +113,8 @@ fn run() {
         let now = now();
         state.take_due(now, &mut due);
         if !due.is_empty() {
-            MutexGuard::unlocked(&mut state, || due.drain(..).for_each(|due| fire(&due)));
+            let fire_all = || due.drain(..).for_each(|due| fire(&due));
+            MutexGuard::unlocked(&mut state, || dispatch::without_wakers(fire_all));
             continue;
         }
         if state.wheel.prepare(BATCH) {
