@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use http::Response;
 
-use super::{Event, MS, explore, reach, reach_within, spawn_with};
+use super::{Event, MS, explore, reach, reach_within, spawn_with, words};
 use crate::Token;
 use crate::primitives::{Condvar, Mutex, Time};
 use crate::server::builder::Limits;
@@ -16,17 +16,20 @@ use crate::server::connection::{Answer, Begin, Connection, Context, Readiness, T
 use crate::server::crew::{Crew, Duties};
 use crate::server::wire::Wire;
 
-/// A client that has pipelined two requests.
-struct Pipeliner(Arc<parking_lot::Mutex<Vec<u8>>>);
+/// A client that has pipelined some requests.
+struct Pipeliner {
+    requests: usize,
+    received: Arc<parking_lot::Mutex<Vec<u8>>>,
+}
 
 impl Wire for Pipeliner {
     fn receive(&mut self, buffer: &mut Vec<u8>) -> io::Result<usize> {
-        buffer.extend(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n".repeat(2));
+        buffer.extend(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n".repeat(self.requests));
         Ok(buffer.len())
     }
 
     fn send(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.lock().extend(bytes);
+        self.received.lock().extend(bytes);
         Ok(bytes.len())
     }
 
@@ -68,43 +71,47 @@ fn answer(link: &Link, now: Instant, ticket: Ticket, status: u16) -> Option<Tick
     })
 }
 
-#[test]
-fn a_handler_racing_its_timeout_gives_one_response_and_spares_the_next_request() {
-    reach(["200 201".to_owned(), "422 201".to_owned()], || {
-        let context = Arc::new(Context {
-            limits: Limits::new(),
-            counters: Default::default(),
-            has_own_reply: false,
-        });
-        let (sent, start, peer) = (Arc::default(), Instant::now(), ([127, 0, 0, 1], 1).into());
-        let wire = Pipeliner(Arc::clone(&sent));
-        let link = Arc::new(Mutex::new(Connection::new(
-            wire,
-            peer,
-            context.clone(),
-            start,
-        )));
-        let readable = Readiness {
-            readable: true,
-            ..Readiness::default()
-        };
-        let first = update(&link, start, |it| it.notice(readable)).unwrap();
-        let overdue = link.lock().due().unwrap();
-
-        let worker = spawn_with(&link, move |link| answer(&link, overdue, first, 200));
-        let by_timer = update(&link, overdue, |_| ());
-        let second = by_timer.xor(worker.join().unwrap()).unwrap();
-        answer(&link, overdue, second, 201);
-
-        let sent = String::from_utf8(sent.lock().clone()).unwrap();
-        let statuses: Vec<&str> = sent.split("HTTP/1.1 ").skip(1).map(|it| &it[..3]).collect();
-        let stats = context.counters.read(0, 0);
-        assert_eq!(
-            (stats.timeouts, stats.stuck),
-            (by_timer.is_some().into(), 0)
-        );
-        statuses.join(" ")
+/// Races the first request's handler against its timeout, and gives the statuses that were sent.
+fn race_the_first_of(requests: usize) -> String {
+    let context = Arc::new(Context {
+        limits: Limits::new(),
+        counters: Default::default(),
+        has_own_reply: false,
     });
+    let (sent, start, peer) = (Arc::default(), Instant::now(), ([127, 0, 0, 1], 1).into());
+    let received = Arc::clone(&sent);
+    let wire = Pipeliner { requests, received };
+    let connection = Connection::new(wire, peer, context.clone(), start);
+    let link = Arc::new(Mutex::new(connection));
+    let readable = Readiness {
+        readable: true,
+        ..Readiness::default()
+    };
+    let first = update(&link, start, |it| it.notice(readable)).unwrap();
+    let overdue = link.lock().due().unwrap();
+
+    let worker = spawn_with(&link, move |link| answer(&link, overdue, first, 200));
+    let by_timer = update(&link, overdue, |_| ());
+    if let Some(second) = by_timer.or(worker.join().unwrap()) {
+        answer(&link, overdue, second, 201);
+    }
+
+    let sent = String::from_utf8(sent.lock().clone()).unwrap();
+    let statuses: Vec<&str> = sent.split("HTTP/1.1 ").skip(1).map(|it| &it[..3]).collect();
+    let stats = context.counters.read(0, 0);
+    assert_eq!(stats.timeouts, u64::from(statuses[0] == "422"));
+    assert_eq!(stats.stuck, 0);
+    statuses.join(" ")
+}
+
+#[test]
+fn a_handler_racing_its_timeout_gives_one_response() {
+    reach(words(["200", "422"]), || race_the_first_of(1));
+}
+
+#[test]
+fn a_late_response_never_answers_the_next_request() {
+    reach(words(["200 201", "422 201"]), || race_the_first_of(2));
 }
 
 type Job = Box<dyn FnOnce() + Send>;

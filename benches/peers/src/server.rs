@@ -1,5 +1,6 @@
 //! The server under wrk, with a processing timeout set.
 
+mod ceiling;
 mod contenders;
 mod wrk;
 
@@ -10,13 +11,15 @@ use crate::report::{Group, Target, compare_all, metric, versioned};
 pub(crate) const GROUPS: &[Group] = &[
     ("server-64-axum", few_connections),
     ("server-64-tiny", few_connections_tiny),
+    ("server-64-ceiling", few_connections_ceiling),
     ("server-1000", many_connections),
     ("server-download", download),
     ("server-upload", upload),
     ("server-sleep", sleepers),
 ];
 
-const PAIRS: usize = 5;
+/// Many short pairs, since a shared machine changes speed from one second to the next.
+const PAIRS: usize = 11;
 
 /// One kind of traffic.
 struct Load {
@@ -69,6 +72,11 @@ fn few_connections() {
 fn few_connections_tiny() {
     let (peer, targets) = (contenders::tiny_http(2), [Target::Times(2.0), Target::None]);
     load("short replies", "/", 64).compare(&versioned("tiny_http"), peer, targets);
+}
+
+fn few_connections_ceiling() {
+    let name = "an epoll loop that does no work";
+    load("short replies", "/", 64).compare(name, ceiling::start(), [Target::None; 2]);
 }
 
 fn many_connections() {

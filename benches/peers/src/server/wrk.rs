@@ -8,7 +8,7 @@ use std::{env, fs, thread};
 
 use super::contenders::LARGE;
 
-const SECONDS: u64 = 2;
+const SECONDS: u64 = 1;
 /// It has no `request` or `response` function, either of which would slow wrk down.
 const REPORT: &str = r#"
 function done(summary, latency)
