@@ -28,9 +28,6 @@ use crate::{Token, with_timeout};
 
 /// The methods that change nothing on the server, as they start a request.
 const SAFE_METHODS: [&[u8]; 4] = [b"GET ", b"HEAD ", b"OPTIONS ", b"TRACE "];
-/// This soon after a read, a probe would see little that the read did not. A request that can be
-/// sent again goes without. TLS is always probed, since it may not have used all that was read.
-const JUST_USED: Duration = Duration::from_micros(50);
 
 pub(super) fn agent(config: Config, options: Options) -> Agent {
     let tls = RustlsConnector::default();
@@ -95,8 +92,7 @@ impl Connector for Dialer {
             cut,
             redial: Box::new(redial),
             hide_headers: self.0.options.hide_headers,
-            last_read: None,
-            owes_probe: false,
+            is_reused: false,
             scope: None,
             head: Head::default(),
             replay: Vec::new(),
@@ -201,6 +197,7 @@ impl Dialer {
             socket,
             buffers: LazyBuffers::new(config.input_buffer_size(), config.output_buffer_size()),
             cut: cut.clone(),
+            read_error: None,
         })
     }
 }
@@ -245,6 +242,8 @@ struct Wire {
     socket: Arc<Socket>,
     buffers: LazyBuffers,
     cut: Cut,
+    /// The kernel reports a reset once, and then what looks like a clean end.
+    read_error: Option<i32>,
 }
 
 impl Transport for Wire {
@@ -263,13 +262,17 @@ impl Transport for Wire {
     }
 
     fn await_input(&mut self, timeout: NextTimeout) -> Result<bool, Error> {
+        if let Some(code) = self.read_error {
+            return Err(io::Error::from_raw_os_error(code).into());
+        }
         let (mut stream, timeout) = (&self.socket.0, timeout.for_read());
         let amount = within(timeout, || {
             if timeout.reason == Timeout::Await100 {
                 // The request goes on after this timeout, so it must not reset the connection.
                 crate::io::wait_readable(stream)?;
             }
-            Ok(stream.read(self.buffers.input_append_buf())?)
+            let result = stream.read(self.buffers.input_append_buf());
+            Ok(result.inspect_err(|error| self.read_error = error.raw_os_error())?)
         })?;
         self.buffers.input_appended(amount);
         Ok(amount > 0)
@@ -289,10 +292,7 @@ struct Connection {
     cut: Cut,
     redial: Box<Redial>,
     hide_headers: bool,
-    /// None until it has had a response.
-    last_read: Option<std::time::Instant>,
-    /// Whether it left the pool too soon to be probed.
-    owes_probe: bool,
+    is_reused: bool,
     /// The scope that sent the request in progress.
     scope: Option<Token>,
     head: Head,
@@ -330,7 +330,6 @@ impl Connection {
             result = self.stack.await_input(left());
         }
         self.replay.clear();
-        self.last_read = Some(std::time::Instant::now());
         let buffers = self.stack.buffers();
         if !self.head.has_ended()
             && let Some(mended) = self.head.scan(buffers.input(), fresh, self.hide_headers)
@@ -389,15 +388,10 @@ impl Transport for Connection {
 
     fn transmit_output(&mut self, amount: usize, timeout: NextTimeout) -> Result<(), Error> {
         self.replay.clear();
-        if self.scope.is_none() && self.last_read.is_some() {
+        if self.is_reused && self.scope.is_none() {
             let request = &self.stack.buffers().output()[..amount];
-            let is_safe = SAFE_METHODS.iter().any(|it| request.starts_with(it));
-            let is_closed = !is_safe && self.owes_probe && !self.stack.is_open();
-            if is_safe || is_closed {
-                (self.replay).extend_from_slice(&self.stack.buffers().output()[..amount]);
-            }
-            if is_closed {
-                return self.in_scope(|this| this.send_again(timeout));
+            if SAFE_METHODS.iter().any(|it| request.starts_with(it)) {
+                self.replay.extend_from_slice(request);
             }
         }
         self.in_scope(|this| this.send(amount, timeout))
@@ -408,14 +402,10 @@ impl Transport for Connection {
     }
 
     /// ureq asks as a connection enters its pool, which ends the request, and again as it leaves.
+    /// One probe, as it leaves, finds all that an earlier one would.
     fn is_open(&mut self) -> bool {
-        if self.scope.take().is_some() {
-            self.head = Head::default();
-            return true;
-        }
-        self.owes_probe =
-            !self.is_tls() && self.last_read.is_some_and(|it| it.elapsed() < JUST_USED);
-        self.owes_probe || self.stack.is_open()
+        (self.head, self.is_reused) = (Head::default(), true);
+        self.scope.take().is_some() || self.stack.is_open()
     }
 
     fn is_tls(&self) -> bool {

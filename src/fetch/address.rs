@@ -4,6 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use url::{Host, Url};
 
+use super::Error;
+use crate::net::Resolver;
+
 /// Whether the fetcher refuses `address` by default: loopback, private, link-local, shared,
 /// multicast, reserved and documentation addresses, and IPv6 forms that wrap an IPv4 one of those.
 ///
@@ -50,8 +53,24 @@ fn is_private_v6(address: Ipv6Addr) -> bool {
     }
 }
 
+/// Refuses a private address that `url` spells out, or that `resolver` gives for its name.
+///
+/// A direct connection checks the addresses that it dials. This is for proxies and protocols.
+pub(super) fn vet(url: &Url, resolver: Option<&Resolver>) -> Result<(), Error> {
+    let private = match (written_in(url), resolver.zip(url.host_str())) {
+        (None, Some((resolver, name))) => match resolver.resolve(name, 0) {
+            Ok(found) => found.iter().map(|it| it.ip()).find(|&it| is_private(it)),
+            Err(error) if crate::Error::find(&error).is_some() => return Err(error.into()),
+            // Behind a proxy, outside names often resolve only there.
+            Err(_) => None,
+        },
+        (written, _) => written.filter(|&it| is_private(it)),
+    };
+    private.map_or(Ok(()), |address| Err(Error::private(url, address)))
+}
+
 /// The address that `url` names with no lookup, if it does.
-pub(super) fn written_in(url: &Url) -> Option<IpAddr> {
+fn written_in(url: &Url) -> Option<IpAddr> {
     match url.host()? {
         Host::Ipv4(address) => Some(address.into()),
         Host::Ipv6(address) => Some(address.into()),

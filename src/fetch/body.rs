@@ -6,54 +6,15 @@ use flate2::bufread::MultiGzDecoder;
 use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 
-use super::error::shown;
-use super::{Cause, Error, Page, Trimmed, urls};
+use super::urls::shown;
+use super::wanted::Wanted;
+use super::{Cause, Error, Page, Trimmed};
 
 /// Each layer of encoding costs a decoder's memory: up to 16 MiB for brotli.
 const MAX_LAYERS: usize = 3;
 /// The most memory that is set aside on a server's word.
 const MAX_RESERVED: u64 = 16 << 20;
 const BUFFER: usize = 32 * 1024;
-
-/// Which bodies a request is for, and how much of them.
-pub(super) struct Wanted {
-    pub(super) max_body: usize,
-    pub(super) max_redirects: usize,
-    /// Whether the body of an error status matters.
-    pub(super) any_status: bool,
-    /// The cuts that still give a page.
-    pub(super) kept: &'static [Trimmed],
-}
-
-impl Wanted {
-    /// The redirect to follow from `page`.
-    pub(super) fn location<'a>(&self, page: &'a Page) -> Option<&'a http::HeaderValue> {
-        urls::location(page.status, &page.headers).filter(|_| self.max_redirects > 0)
-    }
-
-    pub(super) fn needs_body(&self, page: &Page) -> bool {
-        (self.any_status || page.status.is_success()) && self.location(page).is_none()
-    }
-
-    /// Applies the limit, and refuses a cut that is not kept. `cause` is what cut it, if known.
-    pub(super) fn judge(&self, mut page: Page, cause: Option<Error>) -> Result<Page, Error> {
-        if page.body.len() > self.max_body {
-            page.body.truncate(self.max_body);
-            page.trimmed = Some(Trimmed::Length);
-        }
-        match page.trimmed {
-            None => Ok(page),
-            Some(cut) if self.kept.contains(&cut) => Ok(page),
-            Some(Trimmed::Length) => Err(self.too_large(&page)),
-            Some(_) => Err(cause.unwrap_or_else(|| Error::network(&page.url, "it was cut short"))),
-        }
-    }
-
-    fn too_large(&self, page: &Page) -> Error {
-        let (url, limit) = (shown(&page.url), self.max_body);
-        Error::TooLarge { url, limit }
-    }
-}
 
 /// Fills in the body of `page`.
 pub(super) fn read(mut page: Page, body: ureq::Body, wanted: &Wanted) -> Result<Page, Error> {

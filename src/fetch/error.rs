@@ -8,6 +8,8 @@ use std::{fmt, io};
 
 use url::Url;
 
+use super::urls::shown;
+
 type AnyError = dyn StdError + Send + Sync + 'static;
 
 /// Why a fetch gave no page. Each `url` is that of the hop that failed, without its credentials.
@@ -125,6 +127,11 @@ impl Error {
         Error::unless_stopped(error, |cause| Error::Network { url, cause })
     }
 
+    pub(super) fn private(url: &Url, address: IpAddr) -> Error {
+        let url = shown(url);
+        Error::PrivateAddress { url, address }
+    }
+
     fn unless_stopped(error: impl Into<Box<AnyError>>, wrap: impl FnOnce(Cause) -> Error) -> Error {
         let cause = Cause::new(error);
         crate::Error::find(&*cause)
@@ -180,12 +187,4 @@ impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
-}
-
-/// `url` without its credentials.
-pub(super) fn shown(url: &Url) -> Url {
-    let mut url = url.clone();
-    // These fail only for a URL that cannot have any.
-    let _ = (url.set_password(None), url.set_username(""));
-    url
 }

@@ -8,18 +8,21 @@ mod batch;
 mod body;
 mod builder;
 pub(crate) mod cache;
+mod crew;
 mod error;
 mod page;
 mod robots;
+mod rules;
 mod schedule;
+mod stats;
 mod urls;
 mod visit;
+mod wanted;
 mod web;
 
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub use http;
 pub use url::Url;
@@ -29,7 +32,9 @@ pub use address::is_private;
 pub use builder::FetcherBuilder;
 pub use error::{Cause, Error};
 pub use page::{Page, Protocol, Trimmed};
-use visit::Visit;
+use stats::Counters;
+pub use stats::FetchStats;
+use visit::{Hop, Visit};
 
 /// Fetches pages, each within a time budget. Clones share connections, helpers, the robots.txt
 /// cache and the statistics.
@@ -58,33 +63,6 @@ struct Shared {
     robots: robots::Sites,
     helpers: Pool,
     counters: Counters,
-}
-
-#[derive(Default)]
-struct Counters {
-    fetched: AtomicU64,
-    bytes: AtomicU64,
-    timeouts: AtomicU64,
-    rejected: AtomicU64,
-    robots_timeouts: AtomicU64,
-}
-
-/// A fetcher's gauge and totals, from [`Fetcher::stats`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct FetchStats {
-    /// Helper threads that exist now, stuck ones included.
-    pub helpers: usize,
-    /// Pages returned, of any status, trimmed or not.
-    pub fetched: u64,
-    /// The decoded size of their bodies.
-    pub bytes: u64,
-    /// Fetches that ran out of time, including those that returned part of a page.
-    pub timeouts: u64,
-    /// Attempts that ended in `Saturated`.
-    pub rejected: u64,
-    /// The `timeouts` that were spent waiting for robots.txt.
-    pub robots_timeouts: u64,
 }
 
 impl Fetcher {
@@ -118,15 +96,18 @@ impl Fetcher {
     /// ```
     #[track_caller]
     pub fn fetch(&self, url: &str) -> Result<Page, Error> {
-        Visit::new(&self.0).fetch(url, Location::caller())
+        let result = Visit::new(&self.0).fetch(Hop::first(url)?, Location::caller());
+        self.0.counters.record(&result);
+        result
     }
 
     /// Fetches every URL, on at most [`threads`](FetcherBuilder::threads) threads, and calls `each`
     /// exactly once for every URL that it takes from the list, as results come in.
     ///
     /// A host has one fetch at a time, with [`host_delay`](FetcherBuilder::host_delay) or its own
-    /// longer crawl delay between them. A URL's budget starts after that wait. One that is refused
-    /// with `Saturated` is tried up to four more times.
+    /// longer crawl delay between them. A redirect to another host waits for that host's turn
+    /// too. No such wait counts against a URL's budget. One that is refused with
+    /// `Saturated` is tried up to four more times.
     ///
     /// The list is read as threads come free, at most [`look_ahead`](FetcherBuilder::look_ahead)
     /// URLs ahead, so it may be of any length. `urls` and `each` both run on the calling thread,
@@ -180,15 +161,7 @@ impl Fetcher {
     /// # Ok::<(), hardstop::fetch::Error>(())
     /// ```
     pub fn stats(&self) -> FetchStats {
-        let counters = &self.0.counters;
-        FetchStats {
-            helpers: self.0.helpers.stats().threads,
-            fetched: counters.fetched.load(Relaxed),
-            bytes: counters.bytes.load(Relaxed),
-            timeouts: counters.timeouts.load(Relaxed),
-            rejected: counters.rejected.load(Relaxed),
-            robots_timeouts: counters.robots_timeouts.load(Relaxed),
-        }
+        self.0.counters.read(self.0.helpers.stats().threads)
     }
 }
 
@@ -198,23 +171,5 @@ impl fmt::Debug for Fetcher {
             .field("options", &self.0.options)
             .field("stats", &self.stats())
             .finish()
-    }
-}
-
-impl Counters {
-    fn record(&self, result: &Result<Page, Error>) {
-        let counter = match result {
-            Ok(page) => {
-                self.bytes.fetch_add(page.body.len() as u64, Relaxed);
-                if page.trimmed == Some(Trimmed::Time) {
-                    self.timeouts.fetch_add(1, Relaxed);
-                }
-                &self.fetched
-            }
-            Err(error) if error.is_timeout() => &self.timeouts,
-            Err(error) if error.is_saturated() => &self.rejected,
-            Err(_) => return,
-        };
-        counter.fetch_add(1, Relaxed);
     }
 }

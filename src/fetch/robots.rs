@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
-use robotxt::Robots;
 use url::{Position, Url};
 
-use super::body::Wanted;
 use super::cache::{Cache, Keep};
-use super::error::shown;
+use super::rules::{self, Rules};
+use super::urls::shown;
 use super::visit::Way;
+use super::wanted::Wanted;
 use super::{Cause, Error, Page, Trimmed};
 
 const PATH: &str = "/robots.txt";
@@ -20,8 +20,6 @@ const KEEP_FAILURE: Duration = Duration::from_secs(60);
 const CACHE_BYTES: usize = 32 << 20;
 /// What each site counts for before its rules, so that the cache holds at most 16,384.
 const SITE_BYTES: usize = 2048;
-/// About what a rule or a sitemap takes beside its text.
-const ITEM_BYTES: usize = 100;
 
 /// The parser reads the RFC's 500 KiB, and drops a line that runs past it.
 pub(super) const WANTED: Wanted = Wanted {
@@ -31,7 +29,7 @@ pub(super) const WANTED: Wanted = Wanted {
     kept: &[Trimmed::Length],
 };
 
-type Answer = Result<Robots, Error>;
+type Answer = Result<Rules, Error>;
 
 pub(super) struct Sites {
     name: String,
@@ -41,7 +39,7 @@ pub(super) struct Sites {
 impl Sites {
     pub(super) fn new(user_agent: &str) -> Sites {
         Sites {
-            name: product(user_agent).to_owned(),
+            name: rules::name_in(user_agent).to_owned(),
             cache: Cache::new(CACHE_BYTES),
         }
     }
@@ -74,13 +72,17 @@ impl Sites {
             let answer = self.interpret(download(file.clone()), file);
             let keep = lifetime(&answer, was_fair).map(|lifetime| Keep {
                 until: crate::now() + lifetime,
-                bytes: SITE_BYTES + key.len() + size(&answer),
+                bytes: SITE_BYTES
+                    + key.len()
+                    + answer
+                        .as_ref()
+                        .map_or_else(|error| error.to_string().len(), Rules::bytes),
             });
             (Arc::new(answer), keep)
         })?;
-        let robots = answer.as_ref().as_ref().map_err(Error::clone)?;
-        match robots.is_url_allowed(url) {
-            true => Ok(robots.crawl_delay().unwrap_or_default()),
+        let rules = answer.as_ref().as_ref().map_err(Error::clone)?;
+        match rules.allow(url)? {
+            true => Ok(rules.crawl_delay),
             false => Err(Error::Disallowed { url: shown(url) }),
         }
     }
@@ -88,10 +90,10 @@ impl Sites {
     fn interpret(&self, download: Result<Page, Error>, url: Url) -> Answer {
         let cause = match download {
             Ok(page) if page.status.is_success() => {
-                return Ok(Robots::parse(&page.body, &self.name));
+                return Ok(Rules::parse(page.body, &self.name));
             }
-            Ok(page) if is_unavailable(page.status) => return Ok(Robots::allow_all()),
-            Err(Error::TooManyRedirects { .. }) => return Ok(Robots::allow_all()),
+            Ok(page) if is_unavailable(page.status) => return Ok(Rules::none()),
+            Err(Error::TooManyRedirects { .. }) => return Ok(Rules::none()),
             Ok(page) => Cause::new(format!("its status is {}", page.status)),
             // These say more by themselves.
             Err(
@@ -124,23 +126,4 @@ fn lifetime(answer: &Answer, was_fair: bool) -> Option<Duration> {
         Err(Error::Stopped(_)) => None,
         Err(_) => Some(KEEP_FAILURE),
     }
-}
-
-fn size(answer: &Answer) -> usize {
-    match answer {
-        Ok(robots) => (robots.rules().iter().map(|rule| rule.pattern()))
-            .chain(robots.sitemaps().iter().map(Url::as_str))
-            .map(|text| ITEM_BYTES + text.len())
-            .sum(),
-        Err(error) => error.to_string().len(),
-    }
-}
-
-/// The name that robots.txt knows a user agent by.
-fn product(user_agent: &str) -> &str {
-    let named = user_agent
-        .split_once("compatible;")
-        .map_or(user_agent, |it| it.1);
-    let mut words = named.trim_start().split(['/', ' ', '\t', ';', '(', ')']);
-    words.next().unwrap_or_default()
 }

@@ -2,8 +2,7 @@
 
 use std::fmt::Write;
 
-use http::header::LOCATION;
-use http::{HeaderMap, HeaderValue, StatusCode};
+use http::HeaderValue;
 use url::Url;
 
 use super::Error;
@@ -30,6 +29,14 @@ fn parse_from(base: Option<&Url>, text: &str) -> Result<Url, Error> {
     }
 }
 
+/// `url` without its credentials.
+pub(super) fn shown(url: &Url) -> Url {
+    let mut url = url.clone();
+    // These fail only for a URL that cannot have any.
+    let _ = (url.set_password(None), url.set_username(""));
+    url
+}
+
 pub(super) fn is_web(url: &Url) -> bool {
     matches!(url.scheme(), "http" | "https")
 }
@@ -48,12 +55,6 @@ pub(super) fn host_key(url: &Url) -> String {
 /// Unlike `Url::origin`, this knows every scheme.
 pub(super) fn is_same_origin(left: &Url, right: &Url) -> bool {
     (left.scheme(), left.host(), left.port()) == (right.scheme(), right.host(), right.port())
-}
-
-/// Where a response redirects to, if it does.
-pub(super) fn location(status: StatusCode, headers: &HeaderMap) -> Option<&HeaderValue> {
-    let redirects = matches!(status.as_u16(), 301 | 302 | 303 | 307 | 308);
-    redirects.then(|| headers.get(LOCATION)).flatten()
 }
 
 pub(super) fn redirect(from: &Url, location: &HeaderValue) -> Result<Url, Error> {

@@ -1,16 +1,52 @@
 //! One fetch, from its first hop to its last, under one budget.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use url::Url;
 
-use super::body::Wanted;
-use super::error::shown;
-use super::{Caller, Error, Page, Protocol, Shared, Trimmed, address, robots, urls, web};
+use super::wanted::Wanted;
+use super::{Caller, Error, Page, Protocol, Shared, Trimmed, address, robots, urls};
 
 /// An index into the routes, or none for built-in HTTP.
 pub(super) type Way = Option<usize>;
+
+/// A request to be made, and what the fetch has used on its way there.
+#[derive(Clone)]
+pub(super) struct Hop {
+    pub(super) url: Url,
+    redirects: usize,
+    /// The time spent in earlier turns at other hosts.
+    spent: Duration,
+}
+
+pub(super) enum Step {
+    Page(Page),
+    Redirect(Hop),
+}
+
+impl Hop {
+    pub(super) fn first(url: &str) -> Result<Hop, Error> {
+        urls::parse(url).map(Hop::to)
+    }
+
+    fn to(url: Url) -> Hop {
+        Hop {
+            url,
+            redirects: 0,
+            spent: Duration::ZERO,
+        }
+    }
+
+    /// Takes steps until one gives a page.
+    fn follow(mut self, mut take: impl FnMut(Hop) -> Result<Step, Error>) -> Result<Page, Error> {
+        loop {
+            match take(self)? {
+                Step::Page(page) => return Ok(page),
+                Step::Redirect(next) => self = next,
+            }
+        }
+    }
+}
 
 pub(super) struct Visit<'a> {
     shared: &'a Shared,
@@ -18,7 +54,7 @@ pub(super) struct Visit<'a> {
     owns_deadline: bool,
     /// Whether any request was tried. If not, the host needs no rest.
     pub(super) made_contact: bool,
-    /// What the first URL's host asks for between fetches.
+    /// The longest that robots.txt has asked for between fetches.
     pub(super) crawl_delay: Duration,
 }
 
@@ -32,18 +68,48 @@ impl Visit<'_> {
         }
     }
 
-    pub(super) fn fetch(&mut self, url: &str, caller: Caller) -> Result<Page, Error> {
-        let (options, callers_deadline) = (&self.shared.options, crate::deadline());
-        let set_at = options.timeout_set_at.unwrap_or(caller);
-        let result = crate::with_timeout_from(set_at, options.timeout, || {
-            self.owns_deadline = crate::deadline() != callers_deadline;
-            self.fetch_in_scope(url)
-        });
-        self.shared.counters.record(&result);
-        result
+    pub(super) fn fetch(&mut self, hop: Hop, caller: Caller) -> Result<Page, Error> {
+        self.within_budget(hop.spent, caller, |visit| hop.follow(|hop| visit.step(hop)))
     }
 
-    fn fetch_in_scope(&mut self, text: &str) -> Result<Page, Error> {
+    /// Like `fetch`, but hands back a redirect that leaves `host`.
+    pub(super) fn fetch_at(
+        &mut self,
+        host: &str,
+        mut hop: Hop,
+        caller: Caller,
+    ) -> Result<Step, Error> {
+        let (start, spent) = (crate::now(), hop.spent);
+        self.within_budget(spent, caller, |visit| {
+            loop {
+                match visit.step(hop)? {
+                    Step::Redirect(next) if urls::host_key(&next.url) == host => hop = next,
+                    Step::Redirect(next) => {
+                        let spent = spent + (crate::now() - start);
+                        return Ok(Step::Redirect(Hop { spent, ..next }));
+                    }
+                    page => return Ok(page),
+                }
+            }
+        })
+    }
+
+    fn within_budget<T>(
+        &mut self,
+        spent: Duration,
+        caller: Caller,
+        work: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let (options, callers_deadline) = (&self.shared.options, crate::deadline());
+        let set_at = options.timeout_set_at.unwrap_or(caller);
+        crate::with_timeout_from(set_at, options.timeout.saturating_sub(spent), || {
+            self.owns_deadline = crate::deadline() != callers_deadline;
+            work(self)
+        })
+    }
+
+    /// Vets one hop of the page, and requests it.
+    fn step(&mut self, hop: Hop) -> Result<Step, Error> {
         let options = &self.shared.options;
         let wanted = Wanted {
             max_body: options.max_body,
@@ -54,42 +120,36 @@ impl Visit<'_> {
                 false => &[],
             },
         };
-        let first_host = || urls::parse(text).ok().as_ref().map(urls::host_key);
-        urls::parse(text).and_then(|url| {
-            self.follow(url, &wanted, |visit, url| {
-                let way = visit.choose_way(url)?;
-                let delay = visit.obey_robots(url, way)?;
-                if delay > visit.crawl_delay && first_host() == Some(urls::host_key(url)) {
-                    visit.crawl_delay = delay;
-                }
-                Ok(way)
-            })
-        })
+        crate::check()?;
+        let way = self.choose_way(&hop.url)?;
+        if options.robots {
+            self.obey_robots(&hop.url, way)?;
+        }
+        self.request(hop, way, &wanted)
     }
 
-    /// `admit` vets each hop, and says which way it goes.
-    fn follow(
-        &mut self,
-        mut url: Url,
-        wanted: &Wanted,
-        mut admit: impl FnMut(&mut Self, &Url) -> Result<Way, Error>,
-    ) -> Result<Page, Error> {
-        for _ in 0..=wanted.max_redirects {
-            crate::check()?;
-            let way = admit(self, &url)?;
-            let result = match way {
-                None => self.shared.web.get(url, wanted),
-                Some(route) => self.ask_protocol(route, url, wanted),
-            };
-            self.made_contact |= !result.as_ref().is_err_and(Error::is_saturated);
-            let page = result?;
-            match wanted.location(&page) {
-                Some(location) => url = urls::redirect(&page.url, location)?,
-                None => return Ok(page),
-            }
+    fn request(&mut self, hop: Hop, way: Way, wanted: &Wanted) -> Result<Step, Error> {
+        crate::check()?;
+        let result = match way {
+            None => self.shared.web.get(hop.url, wanted),
+            Some(route) => self.ask_protocol(route, hop.url, wanted),
+        };
+        self.made_contact |= !result.as_ref().is_err_and(Error::is_saturated);
+        let page = result?;
+        let Some(location) = wanted.location(&page) else {
+            return Ok(Step::Page(page));
+        };
+        let url = urls::redirect(&page.url, location)?;
+        if hop.redirects == wanted.max_redirects {
+            let (url, limit) = (urls::shown(&url), wanted.max_redirects);
+            return Err(Error::TooManyRedirects { url, limit });
         }
-        let (url, limit) = (shown(&url), wanted.max_redirects);
-        Err(Error::TooManyRedirects { url, limit })
+        let redirects = hop.redirects + 1;
+        Ok(Step::Redirect(Hop {
+            url,
+            redirects,
+            ..hop
+        }))
     }
 
     fn choose_way(&self, url: &Url) -> Result<Way, Error> {
@@ -99,51 +159,31 @@ impl Visit<'_> {
             let reason = "its scheme is not http or https, and no route takes it";
             return Err(Error::bad_url(url.as_str(), reason));
         }
-        if options.allow_private_addresses {
-            return Ok(way);
+        if !options.allow_private_addresses {
+            let is_proxied = way.is_none() && options.proxy.is_some();
+            address::vet(url, is_proxied.then_some(&options.resolver))?;
         }
-        // A direct connection checks the addresses that it dials. This is for all the others.
-        let mut addresses = Vec::from_iter(address::written_in(url));
-        if way.is_none() && options.proxy.is_some() && addresses.is_empty() {
-            match options
-                .resolver
-                .resolve(url.host_str().unwrap_or_default(), 0)
-            {
-                Ok(found) => addresses.extend(found.iter().map(|it| it.ip())),
-                Err(error) if crate::Error::find(&error).is_some() => return Err(error.into()),
-                // Behind a proxy, outside names often resolve only there.
-                Err(_) => {}
-            }
-        }
-        match addresses.into_iter().find(|&it| address::is_private(it)) {
-            Some(address) => Err(web::refuse(url, address)),
-            None => Ok(way),
-        }
+        Ok(way)
     }
 
-    /// Gives the site's crawl delay.
-    fn obey_robots(&mut self, url: &Url, way: Way) -> Result<Duration, Error> {
+    fn obey_robots(&mut self, url: &Url, way: Way) -> Result<(), Error> {
         let shared = self.shared;
-        if !shared.options.robots {
-            return Ok(Duration::ZERO);
-        }
         let fair_share = (self.owns_deadline).then(|| shared.options.timeout / 10 * 9);
-        // The file comes the way that the page would, whether or not the route matches its path.
-        let download = |file| {
-            self.follow(
-                file,
-                &robots::WANTED,
-                |visit, hop| match urls::is_same_origin(hop, url) {
-                    true => Ok(way),
-                    false => visit.choose_way(hop),
-                },
-            )
+        let take = |hop: Hop| {
+            // The file comes the way that the page would, whether or not the route matches its path.
+            let way = match urls::is_same_origin(&hop.url, url) {
+                true => way,
+                false => self.choose_way(&hop.url)?,
+            };
+            self.request(hop, way, &robots::WANTED)
         };
-        let verdict = shared.robots.consult(url, way, fair_share, download);
+        let verdict =
+            (shared.robots).consult(url, way, fair_share, |file| Hop::to(file).follow(take));
         if verdict.as_ref().is_err_and(Error::is_timeout) {
-            shared.counters.robots_timeouts.fetch_add(1, Relaxed);
+            shared.counters.record_robots_timeout();
         }
-        verdict
+        self.crawl_delay = self.crawl_delay.max(verdict?);
+        Ok(())
     }
 
     fn ask_protocol(&self, route: usize, url: Url, wanted: &Wanted) -> Result<Page, Error> {

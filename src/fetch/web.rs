@@ -1,7 +1,6 @@
 //! Built-in HTTP: one request, with no redirect followed.
 
 use std::io::{self, Read};
-use std::net::IpAddr;
 use std::time::Duration;
 
 use http::HeaderValue;
@@ -10,10 +9,9 @@ use ureq::tls::{PemItem, RootCerts, TlsConfig};
 use ureq::{Agent, Proxy, ProxyProtocol};
 use url::Url;
 
-use super::body::{self, Wanted};
-use super::error::shown;
-use super::urls::MAX_URL;
-use super::{Cause, Error, FetcherBuilder, Page, is_private};
+use super::urls::{MAX_URL, shown};
+use super::wanted::Wanted;
+use super::{Cause, Error, FetcherBuilder, Page, body, is_private};
 use crate::client::{self, RefusedAddress};
 
 const MAX_USER_AGENT: usize = 1024;
@@ -100,17 +98,12 @@ fn roots(pem: &[u8]) -> Result<RootCerts, String> {
     }
 }
 
-pub(super) fn refuse(url: &Url, address: IpAddr) -> Error {
-    let url = shown(url);
-    Error::PrivateAddress { url, address }
-}
-
 fn explain(url: &Url, error: ureq::Error) -> Error {
     match error {
         ureq::Error::Http(reason) => Error::bad_url(url.as_str(), reason),
         ureq::Error::BadUri(reason) => Error::bad_url(url.as_str(), reason),
         ureq::Error::Other(error) => match error.downcast_ref::<RefusedAddress>() {
-            Some(refused) => refuse(url, refused.address),
+            Some(refused) => Error::private(url, refused.address),
             None => Error::network(url, error),
         },
         ureq::Error::Io(error) => match error.get_ref().and_then(|it| it.downcast_ref()) {

@@ -432,3 +432,47 @@ fn requests_start_no_thread_and_a_dropped_agent_closes_its_connections() {
         assert_eq!(ours.count(), 1, "the watchdog alone");
     });
 }
+
+#[test]
+fn a_stray_reply_right_behind_a_response_is_not_given_to_the_next_request() {
+    let reply = |body: &str| format!("HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\n{body}");
+    let site = Site::new(move |call| call.send(reply("right") + &reply("stray")));
+    // The first reply fills the buffer, so the second stays in the socket.
+    let config = Config::builder()
+        .proxy(None)
+        .input_buffer_size(reply("right").len());
+    let (agent, url) = (client::agent(config.build()), site.url("/"));
+    for _ in 0..200 {
+        assert_eq!(get(&agent, &url).unwrap(), "right");
+    }
+}
+
+#[test]
+fn a_reset_body_fails_again_if_it_is_read_again() {
+    let site = Site::new(|call| {
+        call.send(format!("{UNTIL_CLOSE}half"));
+        call.reset();
+    });
+    let body = agent_for(&site)
+        .get(site.url("/"))
+        .call()
+        .unwrap()
+        .into_body();
+    let mut reader = body.into_reader();
+    for _ in 0..3 {
+        reader.read_to_end(&mut Vec::new()).unwrap_err();
+    }
+}
+
+#[test]
+fn a_stop_at_any_moment_of_a_new_connection_is_reported_as_that_stop() {
+    let site = Site::tls(Call::hang);
+    let proxy = proxy_to(site.address);
+    for proxy in [None, Some(Proxy::new(&proxy.url("")).unwrap())] {
+        let config = Config::builder().proxy(proxy).tls_config(trusting(&site));
+        let agent = client::agent(config.build());
+        for step in 0..200 {
+            timeout(with_timeout(step * MS / 50, || get(&agent, &site.url("/"))));
+        }
+    }
+}

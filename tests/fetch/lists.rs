@@ -7,12 +7,13 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hardstop::fetch::{Error, Fetcher, FetcherBuilder, Page};
+use hardstop::fetch::{Error, Fetcher, FetcherBuilder, Page, Url};
+use hardstop::testing::Clock;
 use hardstop::{Token, with_timeout};
 
 use crate::site::{Call, Site};
 use crate::support::*;
-use crate::{On, local, mocked, page};
+use crate::{On, local, mocked, page, redirect, text};
 
 fn all(fetcher: &Fetcher, urls: &[&str]) -> Vec<(String, Result<Page, Error>)> {
     let (urls, mut results) = (urls.iter().map(|it| it.to_string()), Vec::new());
@@ -234,4 +235,60 @@ fn a_panic_cancels_the_other_fetches_and_resumes_in_the_caller() {
             .unwrap()
             .contains("the protocol broke")
     );
+}
+
+/// Every host but `target` redirects there, after `work`.
+fn funnel(work: impl Fn(&Url) + Send + Sync + 'static) -> FetcherBuilder {
+    mocked(On::Caller, move |url| {
+        work(url);
+        match url.host_str() {
+            Some("target") => page(url, "end"),
+            _ => redirect(url, "mock://target/"),
+        }
+    })
+}
+
+#[test]
+fn a_redirect_waits_for_the_turn_of_the_host_that_it_leads_to() {
+    let times = Arc::new(Mutex::new(Vec::new()));
+    let log = times.clone();
+    let builder = funnel(move |url| {
+        if url.host_str() == Some("target") {
+            log.lock().unwrap().push(Instant::now());
+        }
+    });
+    let fetcher = builder.host_delay(100 * MS).build().unwrap();
+    let urls = ["mock://a/", "mock://b/", "mock://c/", "mock://target/"];
+    let mut results = Vec::from_iter(all(&fetcher, &urls).into_iter().map(|(url, result)| {
+        assert_eq!(text(result), "end");
+        url
+    }));
+    results.sort();
+    assert_eq!(results, urls);
+    assert_eq!(fetcher.stats().fetched, 4);
+    let times = times.lock().unwrap();
+    assert!(times.windows(2).all(|pair| pair[1] - pair[0] >= 100 * MS));
+}
+
+#[test]
+fn a_redirect_to_another_host_keeps_its_budget_and_its_count() {
+    let clock = Clock::new();
+    let time = clock.clone();
+    let builder = funnel(move |_| time.advance(SECOND));
+    let fetch = |budget| {
+        let fetcher = builder.clone().timeout(budget).build().unwrap();
+        clock.run(|| all(&fetcher, &["mock://a/"])).remove(0).1
+    };
+    assert_eq!(text(fetch(2 * SECOND + MS)), "end");
+    timeout(fetch(2 * SECOND));
+
+    let builder = mocked(On::Caller, |url| match url.host_str() {
+        Some("a") => redirect(url, "mock://b/"),
+        _ => redirect(url, "mock://a/"),
+    });
+    let results = all(&builder.build().unwrap(), &["mock://a/"]);
+    assert!(matches!(
+        results[..],
+        [(_, Err(Error::TooManyRedirects { .. }))]
+    ));
 }

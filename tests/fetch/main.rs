@@ -34,6 +34,12 @@ fn page(url: &Url, body: &str) -> Result<Page, Error> {
     Ok(Page::new(url.clone(), StatusCode::OK, body))
 }
 
+fn redirect(url: &Url, location: &str) -> Result<Page, Error> {
+    let mut page = Page::new(url.clone(), StatusCode::FOUND, "");
+    page.headers.insert("location", location.parse().unwrap());
+    Ok(page)
+}
+
 /// Where a [`Mock`] runs.
 #[derive(Clone, Copy, PartialEq)]
 enum On {

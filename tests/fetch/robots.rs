@@ -219,3 +219,53 @@ fn an_endless_file_is_cut_and_its_start_still_applies() {
     assert!(!is_allowed(&fetcher, &site.url("/early")));
     assert!(is_allowed(&fetcher, &site.url("/late")));
 }
+
+#[test]
+fn a_crawl_delay_does_not_end_a_group_of_agents() {
+    let file = "User-agent: testbot\nCrawl-delay: 5\nUser-agent: other\nDisallow: /";
+    let site = with_robots(move |call| call.ok(file));
+    assert!(!is_allowed(&polite(), &site.url("/")));
+}
+
+#[test]
+fn a_group_is_named_by_its_first_word() {
+    for (line, is_ours) in [
+        ("User-agent: TestBot/1.0", true),
+        ("\u{feff}user-agent :\ttestbot (+about) # hello", true),
+        ("User-agent: testbot-news/1.0", false),
+        ("User-agent: other/testbot", false),
+    ] {
+        let site = with_robots(move |call| call.ok(format!("{line}\rDisallow: /")));
+        assert_eq!(is_allowed(&polite(), &site.url("/")), !is_ours, "{line}");
+    }
+}
+
+#[test]
+fn costly_patterns_cannot_outlast_the_deadline() {
+    let file = format!("User-agent: *\n{}", "Disallow:*aaab\n".repeat(34_000));
+    let builder = mocked(On::Caller, move |url| page(url, &file));
+    let fetcher = builder.robots(true).build().unwrap();
+    fetcher.fetch("mock://a/").unwrap();
+    let url = format!("mock://a/{}", "a".repeat(16_000));
+    // On a loaded machine, the first budgets can end before the rules are reached.
+    eventually(|| {
+        timeout(with_timeout(10 * MS, || fetcher.fetch(&url)));
+        fetcher.stats().robots_timeouts == 1
+    });
+}
+
+#[test]
+fn the_longest_match_decides_among_many_rules_for_a_long_url() {
+    let padding = "Disallow: /other\n".repeat(100);
+    let file = format!("User-agent: *\n{padding}Disallow: /a\nAllow: /a/b\nDisallow: /a/b/c");
+    let (site, fetcher) = (with_robots(move |call| call.ok(&file)), polite());
+    for (start, allowed) in [
+        ("/a", false),
+        ("/a/b", true),
+        ("/a/b/c", false),
+        ("/z", true),
+    ] {
+        let url = site.url(start) + &"x".repeat(10_000);
+        assert_eq!(is_allowed(&fetcher, &url), allowed, "{start}");
+    }
+}

@@ -1,12 +1,14 @@
 //! Safe defaults and clear errors. Every address here is loopback.
 
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
-use hardstop::fetch::{Error, Fetcher};
+use hardstop::fetch::{Error, Fetcher, FetcherBuilder};
 use hardstop::net::Resolver;
 
 use crate::site::{Site, header, proxy_to};
-use crate::{Mock, On, local, mocked, page, text};
+use crate::support::timeout;
+use crate::{Mock, On, local, mocked, page, redirect, text};
 
 fn all_on_loopback() -> Resolver {
     Resolver::new(|_| Ok(vec![Ipv4Addr::LOCALHOST.into()]))
@@ -45,12 +47,7 @@ fn loopback_is_refused_before_connecting_however_it_is_named() {
 fn a_redirect_to_loopback_is_refused() {
     let site = Site::new(|call| call.ok("secret"));
     let inner = format!("http://inner.test:{}/", site.address.port());
-    let outer = Mock(On::Caller, move |url: &_| {
-        let mut page = page(url, "")?;
-        page.status = 302.try_into().unwrap();
-        page.headers.insert("location", inner.parse().unwrap());
-        Ok(page)
-    });
+    let outer = Mock(On::Caller, move |url: &_| redirect(url, &inner));
     let builder = Fetcher::builder()
         .resolver(all_on_loopback())
         .route(|url| url.scheme() == "mock", outer);
@@ -219,4 +216,60 @@ fn a_bad_option_is_named() {
     ] {
         assert!(matches!(builder.build(), Err(Error::BadOption { option, .. }) if option == name));
     }
+}
+
+#[test]
+fn credentials_are_unescaped_and_stay_out_of_a_proxys_request_line() {
+    let proxy = Site::new(|call| call.ok(""));
+    let fetcher = local().proxy(proxy.url("")).build().unwrap();
+    fetcher.fetch("http://me:p%40ss@a.test/").unwrap();
+    assert_eq!(proxy.paths(), ["http://a.test/"]);
+    let me_and_p_at_ss = Some("Basic bWU6cEBzcw==");
+    assert_eq!(header(&proxy.heads()[0], "authorization"), me_and_p_at_ss);
+}
+
+#[test]
+fn any_character_can_be_in_a_path_a_query_or_a_fragment() {
+    let (site, fetcher) = (Site::new(|call| call.echo_path()), local().build().unwrap());
+    for odd in (0..=255).map(char::from) {
+        let url = site.url(&format!("/a{odd}b?c{odd}d#e{odd}f"));
+        let page = fetcher.fetch(&url).unwrap();
+        let sent = &page.url[url::Position::BeforePath..url::Position::AfterQuery];
+        assert_eq!(page.body, sent.as_bytes());
+    }
+}
+
+#[test]
+fn every_limit_may_be_as_large_as_its_type() {
+    let site = Site::new(|call| call.ok("hello"));
+    let fetcher = mocked(On::Helper, |url| page(url, "hello"))
+        .robots(true)
+        .timeout(Duration::MAX)
+        .max_timeout(Duration::MAX)
+        .idle_timeout(Duration::MAX)
+        .host_delay(Duration::MAX)
+        .max_crawl_delay(Duration::MAX)
+        .max_body(usize::MAX)
+        .max_redirects(usize::MAX)
+        .threads(usize::MAX)
+        .look_ahead(usize::MAX)
+        .build()
+        .unwrap();
+    let (urls, mut pages) = ([site.url("/"), "mock://a/".to_owned()], Vec::new());
+    fetcher
+        .fetch_all(urls, |_, result| pages.push(text(result)))
+        .unwrap();
+    assert_eq!(pages, ["hello"; 2]);
+}
+
+#[test]
+fn a_limit_of_zero_allows_nothing() {
+    let site = Site::new(|call| call.ok("hello"));
+    let fetch = |builder: FetcherBuilder| builder.build().unwrap().fetch(&site.url("/"));
+    timeout(fetch(local().timeout(Duration::ZERO)));
+    assert_eq!(site.connections(), 0);
+    assert!(matches!(
+        fetch(local().max_body(0)),
+        Err(Error::TooLarge { .. })
+    ));
 }

@@ -2,8 +2,6 @@
 
 mod nginx;
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -85,6 +83,14 @@ fn ureq(nginx: &Nginx) -> Client {
     })
 }
 
+/// What HTTP costs before any deadline is added to it.
+fn unbounded_ureq(nginx: &Nginx) -> Client {
+    let agent = ureq_config(nginx, None).new_agent();
+    Client::new(versioned("ureq") + " with no deadline", move |url| {
+        ureq_get(&agent, url)
+    })
+}
+
 fn reqwest(nginx: &Nginx) -> Client {
     let root = reqwest::Certificate::from_pem(nginx.certificate.as_bytes()).unwrap();
     let builder = reqwest::blocking::Client::builder().no_proxy().timeout(FAR);
@@ -116,20 +122,6 @@ fn curl() -> Client {
             std::mem::take(&mut easy.get_mut().0).len()
         },
     )
-}
-
-/// What the kernel alone costs: a fixed request for the small file, and nothing parsed.
-fn bare_socket(url: &str) -> Client {
-    let stream = TcpStream::connect(url.split('/').nth(2).unwrap()).unwrap();
-    let request = format!("GET /{} HTTP/1.1\r\nHost: a\r\n\r\n", SMALL.0);
-    Client::new("a bare socket, with no HTTP or deadline", move |_| {
-        let (mut reply, mut length) = ([0; 2 * SMALL.1], 0);
-        (&stream).write_all(request.as_bytes()).unwrap();
-        while length < SMALL.1 {
-            length += (&stream).read(&mut reply[length..]).unwrap();
-        }
-        SMALL.1
-    })
 }
 
 fn start(hosts: u32) -> Nginx {
@@ -168,26 +160,14 @@ fn keep_alive() {
         (ureq(&nginx), Target::Times(4.0)),
         (reqwest(&nginx), Target::Times(2.0)),
         (curl(), Target::Times(1.0)),
+        (unbounded_ureq(&nginx), Target::None),
     ];
     let ours = [our_agent(&nginx), our_fetcher(&nginx)];
-    let by_address = nginx.url(0, SMALL.0);
-    let by_name = by_address.replace("127.0.0.1", "localhost");
-    cpu_rows("Keep-alive GET by name", &by_name, SMALL.1, &ours, &peers);
-    cpu_rows(
-        "Keep-alive GET by address",
-        &by_address,
-        SMALL.1,
-        &ours,
-        &peers,
-    );
-    let floor = [(bare_socket(&by_address), Target::None)];
-    cpu_rows(
-        "Keep-alive GET by address",
-        &by_address,
-        SMALL.1,
-        &ours,
-        &floor,
-    );
+    let url = nginx.url(0, SMALL.0);
+    cpu_rows("Keep-alive GET by address", &url, SMALL.1, &ours, &peers);
+    // Of these peers, only ureq looks a name up for every request.
+    let url = url.replace("127.0.0.1", "localhost");
+    cpu_rows("Keep-alive GET by name", &url, SMALL.1, &ours, &peers[..1]);
 }
 
 fn large() {
@@ -207,12 +187,8 @@ fn tls() {
     let nginx = on_one_core();
     let peers = [ureq(&nginx), reqwest(&nginx)].map(|peer| (peer, Target::None));
     let ours = [our_fetcher(&nginx)];
-    for (work, (file, size)) in [
-        ("Keep-alive GET over TLS", SMALL),
-        ("GET of 10 MiB over TLS", LARGE),
-    ] {
-        cpu_rows(work, &nginx.tls_url(file), size, &ours, &peers);
-    }
+    let url = nginx.tls_url(SMALL.0);
+    cpu_rows("Keep-alive GET over TLS", &url, SMALL.1, &ours, &peers);
 }
 
 /// No peer reads robots.txt or rests between fetches, so here neither do we.
