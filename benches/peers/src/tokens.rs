@@ -1,12 +1,11 @@
 //! Making, entering and cancelling tokens.
 
 use std::hint::black_box;
-use std::time::Instant;
 
 use hardstop::{Token, check};
 use tokio_util::sync::CancellationToken;
 
-use crate::measure::{FAR, heap_bytes, micros, nanos_per, on_two_cores};
+use crate::measure::{FAR, heap_bytes, nanos_per, on_two_cores};
 use crate::report::{Group, Target, compare, metric, versioned};
 use crate::scopes::{poll_once, runtime};
 
@@ -85,64 +84,42 @@ fn shared() {
 }
 
 fn cancel() {
-    let millis = |work: &dyn Fn()| {
-        let start = Instant::now();
-        work();
-        micros(start.elapsed()) / 1e3
-    };
-    let ours = || {
-        let root = Token::root();
-        let children: Vec<Token> = (0..MILLION).map(|_| root.child()).collect();
-        let mut waits: Vec<_> = children
-            .iter()
-            .map(|child| Box::pin(child.stopped()))
-            .collect();
-        waits.iter_mut().for_each(|wait| poll_once(wait.as_mut()));
-        millis(&|| {
-            root.cancel();
-            assert!(children.iter().all(Token::is_stopped));
-        })
-    };
-    let peer = || {
-        let root = CancellationToken::new();
-        let children: Vec<CancellationToken> = (0..MILLION).map(|_| root.child_token()).collect();
-        let mut waits: Vec<_> = children
-            .iter()
-            .map(|child| Box::pin(child.cancelled()))
-            .collect();
-        waits.iter_mut().for_each(|wait| poll_once(wait.as_mut()));
-        millis(&|| {
-            root.cancel();
-            assert!(children.iter().all(CancellationToken::is_cancelled));
-        })
-    };
-    let row = metric(
-        "Cancel 1,000,000 children that each have a waiter",
-        "ms",
-        Target::None,
-    );
-    compare(row, &versioned("tokio-util"), 3, ours, peer);
+    let shapes = [
+        ("Cancel 1,000,000 children and see each stopped", 0),
+        ("Cancel 1,000,000 children that each have a waiter", MILLION),
+    ];
+    for (work, waiters) in shapes {
+        let ours = || {
+            let root = Token::root();
+            let children: Vec<Token> = (0..MILLION).map(|_| root.child()).collect();
+            let waits = children[..waiters].iter().map(Token::stopped);
+            millis_while_waiting(waits, || {
+                root.cancel();
+                children.iter().all(Token::is_stopped)
+            })
+        };
+        let peer = || {
+            let root = CancellationToken::new();
+            let children: Vec<CancellationToken> =
+                (0..MILLION).map(|_| root.child_token()).collect();
+            let waits = children[..waiters].iter().map(CancellationToken::cancelled);
+            millis_while_waiting(waits, || {
+                root.cancel();
+                children.iter().all(CancellationToken::is_cancelled)
+            })
+        };
+        compare(
+            metric(work, "ms", Target::None),
+            &versioned("tokio-util"),
+            3,
+            ours,
+            peer,
+        );
+    }
+}
 
-    let ours = || {
-        let root = Token::root();
-        let children: Vec<Token> = (0..MILLION).map(|_| root.child()).collect();
-        millis(&|| {
-            root.cancel();
-            assert!(children.iter().all(Token::is_stopped));
-        })
-    };
-    let peer = || {
-        let root = CancellationToken::new();
-        let children: Vec<CancellationToken> = (0..MILLION).map(|_| root.child_token()).collect();
-        millis(&|| {
-            root.cancel();
-            assert!(children.iter().all(CancellationToken::is_cancelled));
-        })
-    };
-    let row = metric(
-        "Cancel 1,000,000 children and see each stopped",
-        "ms",
-        Target::None,
-    );
-    compare(row, &versioned("tokio-util"), 3, ours, peer);
+fn millis_while_waiting(waits: impl Iterator<Item: Future>, cancels_all: impl Fn() -> bool) -> f64 {
+    let mut waits: Vec<_> = waits.map(Box::pin).collect();
+    waits.iter_mut().for_each(|wait| poll_once(wait.as_mut()));
+    nanos_per(1, || assert!(cancels_all())) / 1e6
 }
