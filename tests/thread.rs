@@ -96,7 +96,7 @@ fn a_return_cancels_nothing() {
 fn try_map_keeps_the_order_within_its_threads_at_any_size() {
     for items in [0, 1, 2, 1024, 1025, 100_000] {
         for max_threads in [1, 2, 5] {
-            let threads = Mutex::new(HashSet::new());
+            let threads = Mutex::new(HashSet::from([current().id()]));
             let doubled = try_map(0..items, max_threads, |item| {
                 threads.lock().unwrap().insert(current().id());
                 Ok::<_, Error>(item * 2)
@@ -213,4 +213,50 @@ fn an_endless_iterator_that_is_not_send_is_fed_past_an_item_that_blocks() {
         _ => Err(Failure::Item(item)),
     });
     assert_eq!(found, Ok(Some(50_000)));
+}
+
+#[test]
+fn items_that_wait_for_each_other_run_at_once_past_the_read_ahead() {
+    let (all, threads) = (Barrier::new(4), Mutex::new(HashSet::new()));
+    let met = try_map(0..4000, 4, |item| {
+        if item < 4 {
+            all.wait();
+            threads.lock().unwrap().insert(current().id());
+        }
+        Ok::<_, Error>(())
+    });
+    assert_eq!(met.unwrap().len(), 4000);
+    assert!(threads.into_inner().unwrap().contains(&current().id()));
+}
+
+#[test]
+fn a_thread_is_started_only_for_an_item_that_has_none() {
+    let (done, threads) = (AtomicUsize::new(0), Mutex::new(HashSet::new()));
+    let one_by_one = (0..200).inspect(|&item| eventually(|| done.load(SeqCst) == item));
+    let mapped = try_map(one_by_one, usize::MAX, |_| {
+        threads.lock().unwrap().insert(current().id());
+        Ok::<_, Error>(done.fetch_add(1, SeqCst))
+    });
+    assert!(mapped.unwrap().into_iter().eq(0..200));
+    assert!(threads.into_inner().unwrap().len() < 50);
+}
+
+#[test]
+fn an_outcome_ends_a_wait_in_the_iterator() {
+    let stalling = || (0..).take_while(|&item| item == 0 || sleep(2 * PATIENCE).is_ok());
+    ends_after(Duration::ZERO, || {
+        let fail = |item| Err::<(), _>(Failure::Item(item));
+        assert_eq!(try_map(stalling(), 2, fail), Err(Failure::Item(0)));
+        assert_eq!(race(stalling(), 2, Ok::<_, Error>), Ok(Some(0)));
+    });
+}
+
+#[test]
+fn a_stop_reaches_a_caller_that_is_far_ahead() {
+    let work = |_| until_stopped::<()>();
+    let mapped = with_timeout(20 * MS, || try_map(0.., 3, work).map(drop));
+    let raced = with_timeout(20 * MS, || race(0.., 3, work).map(drop));
+    for result in [mapped, raced] {
+        assert!(matches!(result, Err(Failure::Stopped(Error::Timeout(_)))));
+    }
 }

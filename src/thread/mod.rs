@@ -11,16 +11,16 @@ mod scoped;
 use crate::error::Error;
 use crate::primitives::Mutex;
 use crate::scope::look;
-use crew::{Ending, Step};
+use crew::{Ending, Step, WhenAhead};
 
 pub use scoped::{Scope, scope};
 
 /// Maps `items` on up to `max_threads` threads, and keeps their order.
 ///
 /// The calling thread is one of them, and the others are started for this call, so nested calls
-/// cannot deadlock. Items start in order. The iterator stays on the calling thread, and is read at
-/// most 1,024 items ahead; if it runs further ahead than that, the calling thread only feeds the
-/// others, and a new thread takes its place.
+/// cannot deadlock. Items start in order. The iterator stays on the calling thread, which reads it
+/// about 1,024 items ahead, and not while it runs an item itself. What cancels the items also ends
+/// a wait in the iterator.
 ///
 /// # Errors
 ///
@@ -50,7 +50,7 @@ pub fn try_map<I: Send, T: Send, E: From<Error> + Send>(
     work: impl Fn(I) -> Result<T, E> + Sync,
 ) -> Result<Vec<T>, E> {
     let step = |item| work(item).map_or_else(Step::Decide, Step::Keep);
-    match crew::run(items, max_threads, step)? {
+    match crew::run(items, max_threads, WhenAhead::Work, step)? {
         Ending::Decided(error) => Err(error),
         Ending::Exhausted(values) => Ok(values),
     }
@@ -60,7 +60,11 @@ pub fn try_map<I: Send, T: Send, E: From<Error> + Send>(
 ///
 /// That success cancels the running items and skips the rest. It does not cancel the scope that the
 /// winner ran in, so a token or response body in its value stays live. `None` means that there were
-/// no items. Threads and the iterator are used as in [`try_map`].
+/// no items.
+///
+/// Threads and the iterator are used as in [`try_map`], with one difference, so that an item which
+/// hangs never keeps a later one from winning: once the calling thread is 1,024 items ahead, it only
+/// feeds the others, and a new thread takes its place.
 ///
 /// # Errors
 ///
@@ -96,7 +100,7 @@ pub fn race<I: Send, T: Send, E: From<Error> + Send>(
             Step::<(), T>::Skip
         }
     };
-    match crew::run(items, max_threads, step)? {
+    match crew::run(items, max_threads, WhenAhead::Feed, step)? {
         Ending::Decided(value) => Ok(Some(value)),
         Ending::Exhausted(_) => {
             look()?;
