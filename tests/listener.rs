@@ -57,6 +57,22 @@ fn threads_that_lose_a_connection_to_another_can_still_be_stopped() {
 }
 
 #[test]
+fn threads_on_clones_of_a_blocking_listener_can_all_be_stopped() {
+    let shared = net::TcpListener::bind("127.0.0.1:0").unwrap();
+    for _ in 0..200 {
+        let token = Token::root();
+        let acceptors = [(); 4].map(|()| {
+            let listener = TcpListener::from_std(shared.try_clone().unwrap()).unwrap();
+            let token = token.clone();
+            thread::spawn(move || token.run(|| listener.accept()).map(|_| token.cancel()))
+        });
+        thread::sleep(MS);
+        let _client = net::TcpStream::connect(shared.local_addr().unwrap()).unwrap();
+        eventually(|| acceptors.iter().all(thread::JoinHandle::is_finished));
+    }
+}
+
+#[test]
 fn an_adopted_listener_keeps_its_flags() {
     let shared = net::TcpListener::bind("127.0.0.1:0").unwrap();
     let listener = TcpListener::from_std(shared.try_clone().unwrap()).unwrap();

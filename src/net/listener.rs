@@ -2,16 +2,20 @@
 //!
 //! `shutdown` would wake a blocked `accept`, but it kills the listener. So this waits for readiness.
 
+use std::collections::BTreeSet;
 use std::net::{self, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::{io, iter};
+use std::{io, iter, thread};
 
 use rustix::event::PollFlags;
 use socket2::SockRef;
 
 use super::{Resolver, TcpStream, ToAddresses};
 use crate::io::{require_ready, retry};
-use crate::primitives::Mutex;
+use crate::primitives::{Global, Mutex};
+
+/// The inodes of the sockets that some thread has a [`Turn`] at.
+static TURNS: Global<Mutex<BTreeSet<u64>>> = Global::new(Mutex::default);
 
 /// A TCP listener whose `accept` obeys the current scope, and that goes on listening after a stop.
 ///
@@ -30,9 +34,8 @@ use crate::primitives::Mutex;
 #[derive(Debug)]
 pub struct TcpListener {
     socket: net::TcpListener,
-    /// For a socket that blocks: held from seeing a connection to taking it, so that no other thread
-    /// takes it in between.
-    turn: Option<Mutex<()>>,
+    /// The inode of a socket that blocks. Its clones have the same one.
+    blocking: Option<u64>,
 }
 
 impl TcpListener {
@@ -44,20 +47,25 @@ impl TcpListener {
     pub fn bind(address: impl ToAddresses) -> io::Result<TcpListener> {
         let socket = net::TcpListener::bind(&address.to_addresses(&Resolver::system())?[..])?;
         socket.set_nonblocking(true)?;
-        Ok(TcpListener { socket, turn: None })
+        Ok(TcpListener {
+            socket,
+            blocking: None,
+        })
     }
 
     /// Takes over a std listener, and leaves its flags as they are.
     ///
-    /// If other processes accept from it too, make it non-blocking first. Otherwise one of them can
+    /// Any number of threads may accept from it, or from its clones, through this type. If other code
+    /// or other processes accept from it too, make it non-blocking first. Otherwise one of them can
     /// take a connection that `accept` has seen, which then blocks until the next.
     ///
     /// # Errors
     ///
     /// If the system refuses to report its flags.
     pub fn from_std(socket: net::TcpListener) -> io::Result<TcpListener> {
-        let turn = (!SockRef::from(&socket).nonblocking()?).then(Mutex::default);
-        Ok(TcpListener { socket, turn })
+        let inode = rustix::fs::fstat(&socket)?.st_ino as _;
+        let blocking = (!SockRef::from(&socket).nonblocking()?).then_some(inode);
+        Ok(TcpListener { socket, blocking })
     }
 
     /// Waits for a connection. Several threads may wait at once.
@@ -68,7 +76,7 @@ impl TcpListener {
     /// the system's error.
     pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
         let (stream, address) = retry(self.as_fd(), PollFlags::IN, || {
-            let turn = self.turn.as_ref().map(Mutex::lock);
+            let turn = self.blocking.map(Turn::take).transpose()?;
             if turn.is_some() {
                 require_ready(self.as_fd(), PollFlags::IN)?;
             }
@@ -95,6 +103,27 @@ impl TcpListener {
     /// The system's error.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
         self.socket.local_addr()
+    }
+}
+
+/// Held from seeing a connection on a socket that blocks to taking it, so that no other thread takes
+/// it in between.
+struct Turn(u64);
+
+impl Turn {
+    /// Fails with `WouldBlock` where a lock would wait, since no stop could end that wait.
+    fn take(inode: u64) -> io::Result<Turn> {
+        if TURNS.get().lock().insert(inode) {
+            return Ok(Turn(inode));
+        }
+        thread::yield_now();
+        Err(io::ErrorKind::WouldBlock.into())
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        TURNS.get().lock().remove(&self.0);
     }
 }
 
