@@ -204,6 +204,27 @@ fn a_stop_leaves_other_children_alone() {
 }
 
 #[test]
+fn trees_that_are_ended_at_once_each_lose_their_own_daemon_and_no_other() {
+    let daemon = || sh(&format!("(setsid {ORPHAN} 0 >/dev/null &); sleep 60"));
+    let end_one = |_| {
+        let (result, pid) = cancel_when_ready(daemon(), process::output);
+        cancelled(result);
+        Ok::<_, hardstop::Error>(is_running(&pid))
+    };
+    let (spared, (reader, writer)) = (Token::root(), io::pipe().unwrap());
+    let _on_panic = spared.cancel_on_drop();
+    let token = spared.clone();
+    let other = thread::spawn(move || token.run(|| process::output(daemon().stderr(writer))));
+    let pid = BufReader::new(reader).lines().next().unwrap().unwrap();
+    let survivors = hardstop::thread::try_map(0..16, 16, end_one);
+    assert_eq!(survivors.unwrap(), [false; 16]);
+    assert!(is_running(&pid));
+    spared.cancel();
+    cancelled(other.join().unwrap());
+    assert!(!is_running(&pid));
+}
+
+#[test]
 fn a_grace_lets_the_child_clean_up_and_ends_when_it_has() {
     let script = "trap 'head -c 200000 /dev/zero; exit 0' TERM; echo >&2; while :; do :; done";
     let run = |command: &mut _| Runner::new().grace(HOUR).output(command);

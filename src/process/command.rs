@@ -13,7 +13,7 @@ pub(super) enum Mode {
     Share,
 }
 
-/// Returns the child, and the `NAME=value` that marks its tree.
+/// Returns the child, and the value of the variable that marks its tree.
 pub(super) fn spawn(
     command: &mut Command,
     mode: Mode,
@@ -47,9 +47,13 @@ pub(super) fn spawn(
     spawned
 }
 
+/// A name per process, so that a child which uses this crate keeps our mark beside its own.
+pub(super) fn mark_name() -> String {
+    format!("HARDSTOP_TREE_{}", process::id())
+}
+
 fn spawn_marked(command: &mut Command) -> io::Result<(Child, Option<String>)> {
-    // A name per process, so that a child which uses this crate keeps our mark beside its own.
-    let name = format!("HARDSTOP_TREE_{}", process::id());
+    let name = mark_name();
     // A removal is listed only while the rest of the environment is inherited.
     let inherits = (command.env_remove(&name).get_envs()).any(|(listed, _)| *listed == *name);
     if !inherits || cfg!(not(target_os = "linux")) {
@@ -58,7 +62,7 @@ fn spawn_marked(command: &mut Command) -> io::Result<(Child, Option<String>)> {
     let value = format!("{:016x}", RandomState::new().hash_one(()));
     let child = command.env(&name, &value).spawn();
     command.env_remove(&name);
-    Ok((child?, Some(format!("{name}={value}"))))
+    Ok((child?, Some(value)))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

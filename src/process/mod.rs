@@ -22,6 +22,7 @@
 //! run again by `output`, here or in std, or by [`status`], whose child then finds stdin empty.
 //! Set the streams anew before you pass it to std's `spawn` or `status`.
 
+pub(crate) mod census;
 mod command;
 mod error;
 mod pipes;

@@ -1,11 +1,11 @@
 //! Finds a child's descendants and signals them. The module above states the rules.
 
-use std::collections::{HashMap, HashSet};
-use std::process;
+use std::collections::HashSet;
 
 use rustix::process::{Pid, Signal};
 
-use crate::sys::processes::{self, Identity, Process};
+use super::census::{Census, Entry};
+use crate::sys::processes::{self, Identity};
 
 /// Bounds the search where something that we may not signal keeps starting things that we may.
 const MAX_ROUNDS: usize = 64;
@@ -87,34 +87,27 @@ impl Tree {
 
     /// Returns the members that were not yet known.
     fn search(&mut self) -> Vec<Identity> {
-        let mut table = processes::all();
-        let own_pid = process::id().cast_signed();
-        table.retain(|it| it.identity.started >= self.since && it.identity.pid != own_pid);
-        let roots = table.iter().map(|process| process.identity);
-        let roots = roots.filter(|it| self.members.contains(it) || self.bears_trace(it.pid));
-        let mut found = with_juniors(roots.collect(), &table);
+        let census = Census::fresh();
+        let is_young = |identity: &Identity| identity.started >= self.since;
+        let is_root = |entry: &&Entry| {
+            self.members.contains(&entry.identity)
+                || is_young(&entry.identity) && self.is_traced(entry)
+        };
+        let roots = census.entries().iter().filter(is_root);
+        let mut unvisited: Vec<Identity> = roots.map(|entry| entry.identity).collect();
+        let (mut visited, mut found) = (HashSet::new(), Vec::new());
+        while let Some(member) = unvisited.pop() {
+            if visited.insert(member) {
+                unvisited.extend(census.juniors(member).iter().copied().filter(is_young));
+                found.push(member);
+            }
+        }
         found.retain(|member| self.members.insert(*member));
         found
     }
 
-    fn bears_trace(&self, pid: i32) -> bool {
-        let is_marked = |mark| processes::has_variable(pid, mark);
-        self.mark.as_deref().is_some_and(is_marked) || processes::writes_to(pid, &self.pipes)
+    fn is_traced(&self, entry: &Entry) -> bool {
+        self.mark.as_ref().is_some_and(|mark| entry.has_mark(mark))
+            || self.pipes.iter().any(|&pipe| entry.writes_to(pipe))
     }
-}
-
-/// Adds every process whose parent, group leader or session leader is listed. May repeat some.
-fn with_juniors(mut found: Vec<Identity>, table: &[Process]) -> Vec<Identity> {
-    let mut juniors: HashMap<i32, Vec<Identity>> = HashMap::new();
-    for process in table {
-        for elder in process.elders {
-            juniors.entry(elder).or_default().push(process.identity);
-        }
-    }
-    let mut next = 0;
-    while let Some(elder) = found.get(next) {
-        found.extend(juniors.remove(&elder.pid).unwrap_or_default());
-        next += 1;
-    }
-    found
 }

@@ -20,7 +20,7 @@ pub(crate) struct Process {
     pub(crate) has_exited: bool,
 }
 
-pub(crate) use os::{all, exit_handle, find, has_variable, writes_to};
+pub(crate) use os::{all, exit_handle, find, output_pipes, variable};
 
 impl Identity {
     fn now(self) -> Option<Process> {
@@ -103,17 +103,19 @@ mod os {
         })
     }
 
-    /// Whether it was started with `entry`, a `NAME=value`, in its environment.
-    pub(crate) fn has_variable(pid: i32, entry: &str) -> bool {
-        let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        (environment.split(|&byte| byte == 0)).any(|it| it == entry.as_bytes())
+    /// The value that `name` had in its environment when it was started.
+    pub(crate) fn variable(pid: i32, name: &str) -> Option<String> {
+        let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
+        let mut entries = environment.split(|&byte| byte == 0);
+        let value = entries.find_map(|it| it.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
+        String::from_utf8(value.to_vec()).ok()
     }
 
-    /// Whether its stdout or stderr is one of the pipes with these inode numbers.
+    /// The inode numbers of its stdout and stderr, where they are pipes.
     ///
     /// Its other descriptors prove nothing: a server may have been sent the pipe, and a child of
     /// another thread holds all of ours until it has called `exec`.
-    pub(crate) fn writes_to(pid: i32, pipes: &[u64]) -> bool {
+    pub(crate) fn output_pipes(pid: i32) -> [Option<u64>; 2] {
         let inode = |fd: i32| {
             let link = fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok()?;
             link.to_str()?
@@ -122,7 +124,7 @@ mod os {
                 .parse()
                 .ok()
         };
-        !pipes.is_empty() && (1..=2).filter_map(inode).any(|it| pipes.contains(&it))
+        [1, 2].map(inode)
     }
 
     #[cfg(test)]
@@ -181,11 +183,11 @@ mod os {
             .collect()
     }
 
-    pub(crate) fn has_variable(_: i32, _: &str) -> bool {
-        false
+    pub(crate) fn variable(_: i32, _: &str) -> Option<String> {
+        None
     }
 
-    pub(crate) fn writes_to(_: i32, _: &[u64]) -> bool {
-        false
+    pub(crate) fn output_pipes(_: i32) -> [Option<u64>; 2] {
+        [None; 2]
     }
 }
