@@ -205,6 +205,24 @@ fn a_slow_upload_survives_the_idle_timeout_and_a_gap_does_not() {
 }
 
 #[test]
+fn a_local_peer_that_reads_too_little_for_tcp_to_tell_is_not_idle() {
+    let (mut stream, mut far) = pair();
+    stream.set_idle_timeout(Some(IDLE)).unwrap();
+    let receiver = thread::spawn(move || {
+        for _ in 0..40 {
+            thread::sleep(PAUSE);
+            far.read_exact(&mut [0; 100]).unwrap();
+        }
+        far.write_all(b"x").unwrap();
+        far
+    });
+    stream.write_all(&[0; 5000]).unwrap();
+    stream.read_exact(&mut [0]).unwrap();
+    assert!(timeout(ends_after(IDLE, || stream.read(&mut [0]))).is_idle());
+    assert_reset(receiver.join().unwrap());
+}
+
+#[test]
 fn the_total_deadline_still_applies_beside_an_idle_timeout() {
     let (mut stream, _far) = pair();
     stream.set_idle_timeout(Some(Duration::MAX)).unwrap();

@@ -7,6 +7,7 @@
 mod abort;
 mod address;
 mod connect;
+mod idle;
 mod listener;
 mod resolve;
 mod stream;

@@ -13,14 +13,12 @@ use rustix::net::RecvFlags;
 use socket2::Socket;
 
 use super::AbortHandle;
+use super::idle::Idleness;
 use crate::error::{Error, Timeout};
 use crate::io::{must_wait, wait::poll};
-use crate::primitives::{Mutex, Time, now};
+use crate::primitives::{Mutex, Time};
 use crate::scope;
-use crate::sys::socket::{SEND_FLAGS, prepare, unsent};
-
-/// How often per idle timeout a blocked call looks whether the peer has taken more of what was sent.
-const DRAIN_SAMPLES: u32 = 8;
+use crate::sys::socket::{SEND_FLAGS, prepare};
 
 #[derive(Debug)]
 pub(super) struct Stream {
@@ -182,45 +180,6 @@ impl Readiness {
     }
 }
 
-/// How long a blocked call has seen nothing move.
-///
-/// Readiness alone would miss a slow upload: the kernel calls a socket writable only once a third of
-/// its buffer is free, and the reply cannot come until all of it has drained.
-struct Idleness {
-    timeout: Timeout,
-    moved_at: Time,
-    unsent: libc::c_int,
-}
-
-impl Idleness {
-    fn new(timeout: Timeout, socket: &Socket) -> Idleness {
-        Idleness {
-            timeout,
-            moved_at: now(),
-            unsent: unsent(socket),
-        }
-    }
-
-    fn next_look(&self) -> Time {
-        let expiry = self.moved_at.plus(self.timeout.budget);
-        match self.unsent {
-            0 => expiry,
-            _ => expiry.min(now().plus(self.timeout.budget / DRAIN_SAMPLES)),
-        }
-    }
-
-    fn check(&mut self, socket: &Socket) -> Result<(), Error> {
-        let (now, unsent) = (now(), unsent(socket));
-        if unsent != self.unsent {
-            (self.moved_at, self.unsent) = (now, unsent);
-        }
-        match now < self.moved_at.plus(self.timeout.budget) {
-            true => Ok(()),
-            false => Err(Error::Timeout(self.timeout.clone())),
-        }
-    }
-}
-
 /// The methods and traits of a stream type that wraps a [`Stream`].
 macro_rules! stream_api {
     ($name:ident) => {
@@ -236,7 +195,9 @@ macro_rules! stream_api {
             /// default, turns it off.
             ///
             /// On Linux, the peer taking bytes that were written earlier counts as moving, so a slow
-            /// upload survives.
+            /// upload survives. A TCP peer on loopback is seen to take each byte. Any other shows only
+            /// when it has freed a good part of its buffer, often tens of kilobytes, so allow it the
+            /// time for that.
             ///
             /// # Errors
             ///

@@ -8,6 +8,8 @@ pub(crate) mod bell;
 pub(crate) mod nowait;
 #[cfg(unix)]
 pub(crate) mod processes;
+#[cfg(unix)]
+pub(crate) mod queues;
 mod scheduler;
 #[cfg(unix)]
 pub(crate) mod socket;

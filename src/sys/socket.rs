@@ -41,19 +41,3 @@ pub(crate) fn reset(socket: &Socket) -> io::Result<()> {
         result => result,
     }
 }
-
-/// The bytes that were written but that the peer has not yet taken, or 0 if that is not known.
-#[cfg(target_os = "linux")]
-pub(crate) fn unsent(socket: &Socket) -> libc::c_int {
-    use std::os::fd::AsRawFd;
-
-    let mut bytes: libc::c_int = 0;
-    // SAFETY: the descriptor is open, and on a socket this request (`SIOCOUTQ`) writes one int.
-    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
-    bytes
-}
-
-#[cfg(not(target_os = "linux"))]
-pub(crate) fn unsent(_: &Socket) -> libc::c_int {
-    0
-}
