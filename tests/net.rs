@@ -107,6 +107,13 @@ fn a_cut_read_is_an_error_here_and_a_reset_there() {
 }
 
 #[test]
+fn an_empty_read_does_not_wait() {
+    let (mut stream, _far) = pair();
+    assert_eq!(with_timeout(PATIENCE, || stream.read(&mut [])).unwrap(), 0);
+    timeout(with_timeout(Duration::ZERO, || stream.read(&mut [])));
+}
+
+#[test]
 fn a_blocked_write_is_cut() {
     let (mut stream, far) = pair();
     let write = || with_timeout(50 * MS, || stream.write_all(&vec![0; 64 << 20]));

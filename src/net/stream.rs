@@ -67,6 +67,10 @@ impl Stream {
     }
 
     pub(super) fn receive(&self, buffer: &mut [u8], flags: RecvFlags) -> io::Result<usize> {
+        if buffer.is_empty() {
+            // Linux would wait for a byte that it has no room for.
+            return self.enter().map(|_| 0);
+        }
         self.transfer(PollFlags::IN, |socket, may_block| {
             let flags = if may_block {
                 flags
@@ -91,14 +95,21 @@ impl Stream {
         })
     }
 
+    /// The socket, for a transfer. A scope that has stopped resets it.
+    #[inline]
+    fn enter(&self) -> io::Result<&Socket> {
+        let socket = self.socket()?;
+        scope::check().map_err(|cause| self.cut(cause))?;
+        Ok(socket)
+    }
+
     #[inline]
     fn transfer(
         &self,
         direction: PollFlags,
         mut call: impl FnMut(&Socket, bool) -> io::Result<usize>,
     ) -> io::Result<usize> {
-        let socket = self.socket()?;
-        scope::check().map_err(|cause| self.cut(cause))?;
+        let socket = self.enter()?;
         let is_unbounded = !scope::may_stop() && self.idle.lock().is_none();
         let mut result = match is_unbounded || direction == PollFlags::OUT {
             true => call(socket, is_unbounded),
