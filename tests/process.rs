@@ -294,6 +294,29 @@ fn no_descriptor_thread_or_signal_handler_is_left_behind() {
     });
 }
 
+#[test]
+fn a_tree_is_killed_even_when_descriptors_have_run_out() {
+    use rustix::process::{Resource, getrlimit, setrlimit};
+
+    in_own_process(|| {
+        let mut limit = getrlimit(Resource::Nofile);
+        limit.current = Some(64);
+        setrlimit(Resource::Nofile, limit).unwrap();
+        let ((reader, writer), token) = (io::pipe().unwrap(), Token::root());
+        let mut command = sh("sleep 60 & sleep 0.2; echo $! >&2; wait");
+        command.stderr(writer);
+        thread::scope(|threads| {
+            let running = threads.spawn(|| token.run(|| process::output(&mut command)));
+            let pid = BufReader::new(&reader).lines().next().unwrap().unwrap();
+            let hoard: Vec<_> = std::iter::from_fn(|| reader.try_clone().ok()).collect();
+            token.cancel();
+            cancelled(running.join().unwrap());
+            drop(hoard);
+            assert!(!is_running(&pid));
+        });
+    });
+}
+
 /// Runs the calling test again as the foreground job of a new terminal, where it calls `program`
 /// and this returns `None`. Here, it returns the job and the user's side of the terminal.
 fn on_a_terminal(program: impl FnOnce()) -> Option<(Child, File)> {

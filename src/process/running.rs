@@ -16,23 +16,26 @@ use super::{ErrorKind, Runner};
 use crate::io::wait::Waiter;
 use crate::primitives::{self, Time, now};
 use crate::scope::{look, shield, with_timeout};
-use crate::sys::processes::exit_handle;
+use crate::sys::processes::{exit_handle, lacks_descriptors};
 
 /// How long killed processes get to be gone. One that is stuck in the kernel can take for ever.
 const DYING: Duration = Duration::from_secs(1);
+/// How long a process that has no descriptor left waits for one, to read the table of processes.
+const STARVING: Duration = Duration::from_millis(250);
 
 pub(super) struct Running<'a> {
     child: Child,
     mark: Option<String>,
     pipes: Pipes<'a>,
-    waiter: Waiter,
+    /// Given up before the tree is looked for, which needs a descriptor.
+    waiter: Option<Waiter>,
     max_output: usize,
 }
 
 impl<'a> Running<'a> {
     pub(super) fn start(runner: &'a Runner, command: &mut Command, mode: Mode) -> io::Result<Self> {
         look()?;
-        let waiter = Waiter::new()?;
+        let waiter = Some(Waiter::new()?);
         let input = runner.stdin.as_deref().map(Input::new).transpose()?;
         let childs_end = input.as_ref().map(Input::childs_end).transpose()?;
         let (mut child, mark) = command::spawn(command, mode, childs_end)?;
@@ -66,8 +69,9 @@ impl<'a> Running<'a> {
     }
 
     fn wait(&mut self) -> Result<ExitStatus, ErrorKind> {
+        let waiter = self.waiter.take().expect("a child is waited for once");
         while self.pipes.has_open_output() {
-            self.pipes.pump(&self.waiter, None, Time::NEVER)?;
+            self.pipes.pump(&waiter, None, Time::NEVER)?;
             if self.pipes.has_overflowed() {
                 let limit = self.max_output;
                 return Err(ErrorKind::TooLarge { limit });
@@ -81,11 +85,13 @@ impl<'a> Running<'a> {
             let handle = handle.get_or_insert_with(|| exit_handle(Pid::from_child(&self.child)));
             let handle = handle.as_ref().map(AsFd::as_fd);
             let until = handle.map_or_else(|| pauses.next_end(), |_| Time::NEVER);
-            self.pipes.pump(&self.waiter, handle, until)?;
+            self.pipes.pump(&waiter, handle, until)?;
         }
     }
 
     fn end_tree(&mut self, grace: Duration) {
+        // The thread that stopped the scope may still hold the waiter's descriptor.
+        pause_while(STARVING, lacks_descriptors);
         let pid = Pid::from_child(&self.child);
         let own_pid = peek(pid).map(|_| pid);
         let mut tree = Tree::new(own_pid, self.mark.take(), self.pipes.output_inodes());
@@ -98,10 +104,9 @@ impl<'a> Running<'a> {
         }
         tree.kill();
         let killed = signal_child(pid, Signal::KILL);
-        let (give_up, mut pauses) = (now().plus(DYING), Pauses::default());
-        while (tree.is_running() || killed && peek(pid) == Some(false)) && now() < give_up {
-            std::thread::sleep(pauses.next_end().since(now()));
-        }
+        pause_while(DYING, || {
+            tree.is_running() || killed && peek(pid) == Some(false)
+        });
         self.pipes.drain();
     }
 
@@ -129,6 +134,13 @@ fn signal_child(pid: Pid, signal: Signal) -> bool {
 fn peek(pid: Pid) -> Option<bool> {
     let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     Some(waitid(WaitId::Pid(pid), options).ok()?.is_some())
+}
+
+fn pause_while(longest: Duration, mut holds: impl FnMut() -> bool) {
+    let (give_up, mut pauses) = (now().plus(longest), Pauses::default());
+    while holds() && now() < give_up {
+        std::thread::sleep(pauses.next_end().since(now()));
+    }
 }
 
 /// Growing pauses, for the exits that give no event.

@@ -2,6 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
+use rustix::io::Errno;
 use rustix::process::{Pid, Signal, kill_process};
 
 /// Names one process, even after its pid has been reused.
@@ -22,6 +23,16 @@ pub(crate) struct Process {
 
 pub(crate) use os::{all, exit_handle, find, output_pipes, variable};
 
+/// Whether this process could open nothing now. On Linux, nothing here needs more than one
+/// descriptor at a time.
+pub(crate) fn lacks_descriptors() -> bool {
+    let refusal = std::fs::File::open("/").err();
+    matches!(
+        refusal.as_ref().and_then(Errno::from_io_error),
+        Some(Errno::MFILE | Errno::NFILE)
+    )
+}
+
 impl Identity {
     fn now(self) -> Option<Process> {
         find(self.pid).filter(|process| process.identity == self)
@@ -37,13 +48,19 @@ impl Identity {
             return false;
         };
         // Opened before the check, so it cannot name a later owner of the pid.
-        let handle: Option<OwnedFd> = exit_handle(pid);
-        self.now().is_some()
-            && match handle {
-                #[cfg(target_os = "linux")]
-                Some(handle) => rustix::process::pidfd_send_signal(handle, signal).is_ok(),
-                _ => kill_process(pid, signal).is_ok(),
+        let mut handle: Option<OwnedFd> = exit_handle(pid);
+        if self.now().is_none() {
+            // The handle may have taken the last descriptor, which the check needs.
+            handle = None;
+            if self.now().is_none() {
+                return false;
             }
+        }
+        match handle {
+            #[cfg(target_os = "linux")]
+            Some(handle) => rustix::process::pidfd_send_signal(handle, signal).is_ok(),
+            _ => kill_process(pid, signal).is_ok(),
+        }
     }
 }
 
@@ -73,7 +90,9 @@ mod os {
         let entries = fs::read_dir("/proc").ok().filter(|_| is_ours());
         let entries = entries.into_iter().flatten().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        pids.filter_map(read).collect()
+        // Closes the directory before a file is opened.
+        let pids: Vec<i32> = pids.collect();
+        pids.into_iter().filter_map(read).collect()
     }
 
     pub(crate) fn find(pid: i32) -> Option<Process> {
