@@ -94,7 +94,7 @@ fn a_return_cancels_nothing() {
 
 #[test]
 fn try_map_keeps_the_order_within_its_threads_at_any_size() {
-    for items in [0, 1, 2, 1024, 1025, 100_000] {
+    for items in [0, 1, 2, 1024, 1025, 100_000, 300_000] {
         for max_threads in [1, 2, 5] {
             let threads = Mutex::new(HashSet::from([current().id()]));
             let doubled = try_map(0..items, max_threads, |item| {
@@ -218,8 +218,8 @@ fn an_endless_iterator_that_is_not_send_is_fed_past_an_item_that_blocks() {
 #[test]
 fn items_that_wait_for_each_other_run_at_once_past_the_read_ahead() {
     let (all, threads) = (Barrier::new(4), Mutex::new(HashSet::new()));
-    let met = try_map(0..4000, 4, |item| {
-        if item < 4 {
+    let met = try_map((0..4000).map(Box::new), 4, |item| {
+        if *item < 4 {
             all.wait();
             threads.lock().unwrap().insert(current().id());
         }
@@ -259,4 +259,17 @@ fn a_stop_reaches_a_caller_that_is_far_ahead() {
     for result in [mapped, raced] {
         assert!(matches!(result, Err(Failure::Stopped(Error::Timeout(_)))));
     }
+}
+
+#[test]
+fn a_slow_item_on_the_caller_does_not_hold_up_a_long_list() {
+    let caller = current().id();
+    let result = with_timeout(PATIENCE, || {
+        try_map(0..50_000, 2, |item| match item {
+            49_999 => Err(Failure::Item(item)),
+            _ if current().id() == caller => until_stopped(),
+            _ => Ok(()),
+        })
+    });
+    assert_eq!(result, Err(Failure::Item(49_999)));
 }

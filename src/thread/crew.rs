@@ -6,6 +6,7 @@
 //! Invariant: below `max_threads`, there is a worker for each item that has been fed and is not
 //! done. So items that wait for each other do run at once, and quick ones need few threads.
 
+use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread::{self, ScopedJoinHandle};
@@ -20,6 +21,8 @@ use crate::primitives::Mutex;
 use crate::scope::look;
 
 const READ_AHEAD: usize = 1024;
+const READ_WHOLE: usize = 1 << 18;
+const SMALL_ITEM: usize = 64;
 
 /// What came of one item.
 pub(super) enum Step<K, D> {
@@ -162,8 +165,7 @@ impl<D, F> Crew<D, F> {
     where
         F: Fn(I) -> Step<K, D>,
     {
-        let room = items.size_hint().1.unwrap_or(READ_AHEAD);
-        let (feed, queue) = crossbeam_channel::bounded(room.clamp(1, READ_AHEAD));
+        let (feed, queue) = crossbeam_channel::bounded(room_for(&items));
         let (mut hired, mut most, mut total) = (0, self.max_threads - 1, 0);
         while let Some(item) = items.next() {
             hand.entrant.token.check().ok()?;
@@ -198,6 +200,15 @@ impl<D, F> Crew<D, F> {
         drop(feed);
         self.drain(hand, queue).map(|()| total)
     }
+}
+
+/// Items that own nothing cost only their place in the queue. With all of them in it, the others
+/// never run dry while the caller is in a slow one.
+fn room_for<I>(items: &impl Iterator<Item = I>) -> usize {
+    let is_cheap = !mem::needs_drop::<I>() && size_of::<I>() <= SMALL_ITEM;
+    let most = if is_cheap { READ_WHOLE } else { READ_AHEAD };
+    let length = items.size_hint().1.filter(|&length| length <= most);
+    length.unwrap_or(READ_AHEAD).max(1)
 }
 
 fn feed_rest<I>(

@@ -18,9 +18,11 @@ pub use scoped::{Scope, scope};
 /// Maps `items` on up to `max_threads` threads, and keeps their order.
 ///
 /// The calling thread is one of them, and the others are started for this call, so nested calls
-/// cannot deadlock. Items start in order. The iterator stays on the calling thread, which reads it
-/// about 1,024 items ahead, and not while it runs an item itself. What cancels the items also ends
-/// a wait in the iterator.
+/// cannot deadlock. Items start in order.
+///
+/// The iterator stays on the calling thread, which does not read it while it runs an item itself.
+/// It is read about 1,024 items ahead, or to its end if it promises at most 262,144 small items that
+/// own nothing, such as numbers or references. What cancels the items also ends a wait in it.
 ///
 /// # Errors
 ///
@@ -63,8 +65,8 @@ pub fn try_map<I: Send, T: Send, E: From<Error> + Send>(
 /// no items.
 ///
 /// Threads and the iterator are used as in [`try_map`], with one difference, so that an item which
-/// hangs never keeps a later one from winning: once the calling thread is 1,024 items ahead, it only
-/// feeds the others, and a new thread takes its place.
+/// hangs never keeps a later one from winning: once the calling thread is as far ahead as it may be,
+/// it only feeds the others, and a new thread takes its place.
 ///
 /// # Errors
 ///
