@@ -292,3 +292,21 @@ fn a_redirect_to_another_host_keeps_its_budget_and_its_count() {
         [(_, Err(Error::TooManyRedirects { .. }))]
     ));
 }
+
+#[test]
+fn a_cancel_reports_the_redirects_that_were_waiting_for_a_turn() {
+    let fetcher = funnel(|_| {}).host_delay(HOUR).build().unwrap();
+    let (token, mut results) = (Token::root(), Vec::new());
+    let urls = Vec::from_iter((0..10).map(|n| format!("mock://h{n}/")));
+    let each = |url, result: Result<Page, Error>| {
+        token.cancel();
+        results.push((url, result.is_ok()));
+    };
+    let mut list = urls.clone().into_iter();
+    cancelled(token.run(|| fetcher.fetch_all(&mut list, each)));
+    assert_eq!(results.iter().filter(|it| it.1).count(), 1);
+    let mut reported = Vec::from_iter(results.into_iter().map(|it| it.0));
+    reported.sort();
+    reported.extend(list);
+    assert_eq!(reported, urls);
+}
