@@ -10,7 +10,7 @@
 use hardstop::server::fuzzing::Harness;
 
 /// Bytes from 0x80 up stand for these, which a fuzzer would take long to find.
-const PHRASES: [&str; 16] = [
+const PHRASES: [&str; 18] = [
     "GET / HTTP/1.1\r\nHost: a\r\n",
     "POST /p HTTP/1.1\r\nHost: a\r\n",
     "HEAD / HTTP/1.1\r\nHost: a\r\n",
@@ -27,6 +27,8 @@ const PHRASES: [&str; 16] = [
     "\r\n",
     "3\r\nabc\r\n",
     "0\r\n\r\n",
+    "3;name=\"a long value of an extension\"\r\nabc\r\n",
+    "0\r\nTrailer: t\r\n",
 ];
 const PLENTY: usize = 1 << 30;
 

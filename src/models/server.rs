@@ -28,8 +28,9 @@ impl Wire for Pipeliner {
         Ok(buffer.len())
     }
 
-    fn send(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.received.lock().extend(bytes);
+    fn send(&mut self, front: &[u8], back: &[u8]) -> io::Result<usize> {
+        let bytes = [front, back].concat();
+        self.received.lock().extend(&bytes);
         Ok(bytes.len())
     }
 
@@ -209,5 +210,15 @@ fn a_job_submitted_while_the_only_worker_polls_is_run() {
         desk.crew.submit(&desk, Box::new(setting(&done)));
         done.wait();
         desk.crew.stop(&desk);
+    });
+}
+
+#[test]
+fn a_job_that_is_queued_at_the_stop_is_still_run() {
+    explore(|| {
+        let (desk, done) = (Desk::start(1), Event::default());
+        desk.crew.submit(&desk, Box::new(setting(&done)));
+        desk.crew.stop(&desk);
+        done.wait();
     });
 }

@@ -7,9 +7,9 @@ use std::{fmt, io};
 
 use http::{Request, Response, request};
 
+use super::application::{Application, OnTimeout};
 use super::listener::Listener;
 use super::reactor::Reactor;
-use super::work::{Application, OnTimeout};
 use super::{Body, BoxError, Server};
 use crate::net::ToAddresses;
 
@@ -136,6 +136,8 @@ impl ServerBuilder {
     }
 
     /// How long a request may wait for a worker before it gets 503. The default is 30 s.
+    ///
+    /// Every request waits a moment. To refuse only those that find no worker, use `queue(0)`.
     pub fn queue_timeout(mut self, timeout: Duration) -> ServerBuilder {
         self.limits.queue_timeout = timeout;
         self

@@ -75,6 +75,10 @@ enum Poller {
 }
 
 impl<J> State<J> {
+    fn is_finished(&self) -> bool {
+        self.stopped && self.jobs.is_empty()
+    }
+
     fn poller_is_free(&self) -> bool {
         matches!(self.poller, Poller::FreeUntil(_))
     }
@@ -129,16 +133,16 @@ impl<D: Duties> Crew<D> {
         jobs.remove(jobs.iter().position(is_it)?)
     }
 
-    /// Tells every thread to exit, and waits for none.
-    pub(crate) fn stop(&self, duties: &D) {
+    /// Tells every thread to exit, and waits for none. Workers empty the queue first, since even
+    /// dropping a job may run the user's code.
+    pub(crate) fn stop(&self, duties: &Arc<D>) {
         let mut state = self.state.lock();
         state.stopped = true;
         state.idle.drain(..).for_each(|idle| idle.notify_one());
-        let jobs = mem::take(&mut state.jobs);
+        self.call_worker(duties, &mut state);
         drop(state);
         self.supervisor.notify_one();
         duties.interrupt();
-        drop(jobs);
     }
 
     fn supervise(&self, duties: &Arc<D>) {
@@ -189,7 +193,7 @@ impl<D: Duties> Crew<D> {
         let mut state = self.state.lock();
         state.coming = false;
         let mut exit = None;
-        while !state.stopped {
+        while !state.is_finished() {
             if let Some(job) = state.jobs.pop_front() {
                 self.run(duties, &mut state, job);
                 exit = None;
@@ -245,7 +249,7 @@ impl<D: Duties> Crew<D> {
     /// Has one more worker look at the queue, if there can be one. Returns `false` if the system
     /// refused a thread.
     fn call_worker(&self, duties: &Arc<D>, state: &mut Guard<'_, D>) -> bool {
-        if state.coming || state.stopped {
+        if state.coming || state.is_finished() {
             // Whoever is coming calls the next.
         } else if let Some(idle) = state.idle.pop() {
             state.coming = true;

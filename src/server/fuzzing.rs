@@ -46,7 +46,8 @@ impl Wire for Script {
         Ok(count)
     }
 
-    fn send(&mut self, bytes: &[u8]) -> io::Result<usize> {
+    fn send(&mut self, front: &[u8], back: &[u8]) -> io::Result<usize> {
+        let bytes = [front, back].concat();
         let client = &mut *self.0.borrow_mut();
         let count = bytes.len().min(client.room);
         if count == 0 {

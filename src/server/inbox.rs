@@ -6,20 +6,16 @@ use std::{io, mem};
 use http::header::HOST;
 use http::uri::Authority;
 use http::{Method, Request, Version, request};
-use ureq_proto::server::state::RecvBody;
 use ureq_proto::server::{RecvRequestResult, Reply};
 
 use super::builder::Limits;
 use super::outbox::Terms;
 use super::refusal::Refusal;
+use super::upload::Upload;
 use super::wire::Wire;
 
 const HEAD_READ: usize = 16 << 10;
 const CHUNKS_READ: usize = 64 << 10;
-/// An announced length gets this much room on trust. After that, room grows with what has come.
-const FIRST_BODY_ROOM: usize = 1 << 20;
-/// The longest chunk header or trailer.
-const MAX_LINE: usize = 8 << 10;
 
 thread_local! {
     /// Lent to one connection after another. Most requests are parsed before it has to go back.
@@ -34,14 +30,7 @@ pub(super) struct Inbox {
     searched: usize,
     /// What the last head took up. It stands for the memory of the parsed headers.
     head_size: usize,
-    partial: Option<Box<Partial>>,
-}
-
-/// A request whose body is arriving.
-struct Partial {
-    head: request::Parts,
-    framing: Reply<RecvBody>,
-    body: Vec<u8>,
+    upload: Option<Box<Upload>>,
 }
 
 pub(super) enum Parsed {
@@ -54,37 +43,27 @@ pub(super) enum Parsed {
 
 impl Inbox {
     pub(super) fn is_empty(&self) -> bool {
-        self.unparsed.is_empty() && self.partial.is_none()
+        self.unparsed.is_empty() && self.upload.is_none()
     }
 
     pub(super) fn held(&self) -> usize {
-        let partial = self.partial.as_ref();
-        self.unparsed.len() + partial.map_or(0, |it| self.head_size + it.body.len())
+        let upload = self.upload.as_ref();
+        self.unparsed.len() + upload.map_or(0, |it| self.head_size + it.held())
     }
 
     /// Reads once. Gives the count, and whether it filled the room that it had.
     pub(super) fn fill(&mut self, wire: &mut impl Wire) -> io::Result<(usize, bool)> {
-        let Some(Partial { framing, body, .. }) = self.partial.as_deref_mut() else {
-            if self.unparsed.capacity() == 0 {
-                self.unparsed = SPARE.try_with(Cell::take).unwrap_or_default();
-            }
-            return read(wire, &mut self.unparsed, HEAD_READ);
+        let room = match self.upload.as_mut().map(|upload| upload.fill(wire)) {
+            Some(Some(in_place)) => return in_place,
+            Some(None) => CHUNKS_READ,
+            None => HEAD_READ,
         };
-        let Some(left) = framing.remaining() else {
-            return read(wire, &mut self.unparsed, CHUNKS_READ);
-        };
-        let left = usize::try_from(left).unwrap_or(usize::MAX);
-        if body.len() == body.capacity() {
-            body.reserve_exact(left.min(body.len().max(FIRST_BODY_ROOM)));
+        if self.unparsed.capacity() == 0 && room == HEAD_READ {
+            self.unparsed = SPARE.try_with(Cell::take).unwrap_or_default();
         }
-        if body.capacity() - body.len() > left {
-            // Reading in place could take in the next request.
-            return read(wire, &mut self.unparsed, HEAD_READ);
-        }
-        let (count, filled) = read(wire, body, 0)?;
-        let consumed = framing.consume_direct_read(count);
-        consumed.expect("the room was within the length");
-        Ok((count, filled))
+        self.unparsed.reserve(room);
+        let count = wire.receive(&mut self.unparsed)?;
+        Ok((count, self.unparsed.len() == self.unparsed.capacity()))
     }
 
     /// Gives back spare room, before a wait.
@@ -98,47 +77,33 @@ impl Inbox {
 
     /// Sets `terms` as soon as a head has arrived, since a refusal follows them too.
     pub(super) fn parse(&mut self, limits: &Limits, terms: &mut Terms) -> Result<Parsed, Refusal> {
-        let mut partial = match self.partial.take() {
-            Some(partial) => partial,
-            None => {
-                let Some((head, next)) = self.parse_head(limits, terms)? else {
-                    return Ok(Parsed::NeedsBytes);
-                };
-                let (framing, waits) = match next {
-                    RecvRequestResult::ProvideResponse(_) => {
-                        return Ok(self.whole(head, Vec::new()));
-                    }
-                    RecvRequestResult::RecvBody(framing) => (framing, false),
-                    // The outbox has its own copy of the line. HTTP/1.0 has no interim responses.
-                    RecvRequestResult::Send100(it) => (it.accept(&mut [0; 32])?.1, !terms.http10),
-                };
-                if framing.remaining().unwrap_or(0) > limits.max_body as u64 {
-                    return Err(Refusal::BODY_TOO_LARGE);
-                }
-                let body = Vec::new();
-                let partial = Box::new(Partial {
-                    head,
-                    framing,
-                    body,
-                });
-                if waits {
-                    self.partial = Some(partial);
-                    return Ok(Parsed::NeedsGoAhead);
-                }
-                partial
-            }
-        };
-        self.parse_body(&mut partial, limits)?;
-        if partial.framing.is_ended() {
-            return Ok(self.whole(partial.head, partial.body));
+        if let Some(upload) = &mut self.upload {
+            let used = upload.take(&self.unparsed, limits)?;
+            self.unparsed.drain(..used);
+            let whole = self.upload.take_if(|upload| upload.is_whole());
+            return Ok(whole.map_or(Parsed::NeedsBytes, |it| self.whole(it.into_request())));
         }
-        self.partial = Some(partial);
-        Ok(Parsed::NeedsBytes)
+        let Some((head, next)) = self.parse_head(limits, terms)? else {
+            return Ok(Parsed::NeedsBytes);
+        };
+        let (framing, waits) = match next {
+            RecvRequestResult::ProvideResponse(_) => {
+                return Ok(self.whole(Request::from_parts(head, Vec::new())));
+            }
+            RecvRequestResult::RecvBody(framing) => (framing, false),
+            // The outbox has its own copy of the line. HTTP/1.0 has no interim responses.
+            RecvRequestResult::Send100(it) => (it.accept(&mut [0; 32])?.1, !terms.http10),
+        };
+        self.upload = Some(Upload::new(head, framing, limits)?);
+        match waits {
+            true => Ok(Parsed::NeedsGoAhead),
+            false => self.parse(limits, terms),
+        }
     }
 
-    fn whole(&self, head: request::Parts, body: Vec<u8>) -> Parsed {
-        let size = self.head_size + body.len();
-        Parsed::Request(Box::new(Request::from_parts(head, body)), size)
+    fn whole(&self, request: Request<Vec<u8>>) -> Parsed {
+        let size = self.head_size + request.body().len();
+        Parsed::Request(Box::new(request), size)
     }
 
     fn parse_head(
@@ -159,9 +124,9 @@ impl Inbox {
             if let (size, Some(request)) = reply.try_request(allowed)? {
                 self.unparsed.drain(..size);
                 (self.searched, self.head_size) = (0, size);
-                let (head, ()) = request.into_parts();
+                let (mut head, ()) = request.into_parts();
                 *terms = Terms::of(&head);
-                vet(&head)?;
+                vet(&mut head)?;
                 return Ok(reply.proceed().map(|next| (head, next)));
             }
         }
@@ -170,33 +135,9 @@ impl Inbox {
             false => Ok(None),
         }
     }
-
-    fn parse_body(&mut self, partial: &mut Partial, limits: &Limits) -> Result<(), Refusal> {
-        let Partial { framing, body, .. } = partial;
-        let most = framing.remaining().unwrap_or(u64::MAX);
-        let before = body.len();
-        body.resize(before + most.min(self.unparsed.len() as u64) as usize, 0);
-        let decoded = framing.read(&self.unparsed, &mut body[before..]);
-        let (used, produced) = decoded.map_err(|_| Refusal::BAD_CHUNK)?;
-        body.truncate(before + produced);
-        self.unparsed.drain(..used);
-        if body.len() > limits.max_body {
-            return Err(Refusal::BODY_TOO_LARGE);
-        }
-        match self.unparsed.len() > MAX_LINE && !framing.is_ended() {
-            true => Err(Refusal::BAD_CHUNK),
-            false => Ok(()),
-        }
-    }
 }
 
-fn read(wire: &mut impl Wire, buffer: &mut Vec<u8>, room: usize) -> io::Result<(usize, bool)> {
-    buffer.reserve(room);
-    let count = wire.receive(buffer)?;
-    Ok((count, buffer.len() == buffer.capacity()))
-}
-
-fn vet(head: &request::Parts) -> Result<(), Refusal> {
+fn vet(head: &mut request::Parts) -> Result<(), Refusal> {
     let mut hosts = head.headers.get_all(HOST).iter();
     let has_one_host = match (hosts.next(), hosts.next()) {
         (Some(host), None) => is_host(host.as_bytes()),
@@ -206,10 +147,20 @@ fn vet(head: &request::Parts) -> Result<(), Refusal> {
     if !has_one_host {
         return Err(Refusal::BAD_HOST);
     }
-    match head.method == Method::CONNECT {
-        true => Err(Refusal::NO_TUNNELS),
-        false => Ok(()),
+    if head.method == Method::CONNECT {
+        return Err(Refusal::NO_TUNNELS);
     }
+    match (head.uri.scheme(), head.uri.authority()) {
+        (None, None) if head.uri.path().starts_with('/') => {}
+        (None, None) if head.uri.path() == "*" && head.method == Method::OPTIONS => {}
+        // RFC 9112 section 3.2.2: the host in the target overrides the header.
+        (Some(_), Some(host)) if is_host(host.as_str().as_bytes()) => {
+            let host = host.as_str().parse().map_err(|_| Refusal::BAD_HOST)?;
+            head.headers.insert(HOST, host);
+        }
+        _ => return Err(Refusal::MALFORMED),
+    }
+    Ok(())
 }
 
 /// RFC 9112 section 3.2: an authority without user information, or nothing.

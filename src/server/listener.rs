@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Registry};
@@ -10,7 +10,6 @@ use socket2::SockRef;
 
 use crate::net::{Resolver, ToAddresses};
 
-const BACK_OFF: Duration = Duration::from_millis(20);
 /// The system cuts this to its own limit. The usual 128 makes a burst of clients wait a second.
 pub(super) const BACKLOG: i32 = 65_535;
 
@@ -64,10 +63,5 @@ impl Listener {
         };
         self.failing = matches!(accepted, Accepted::Failed(_));
         accepted
-    }
-
-    /// When to try again after a failure. No event says that descriptors have become free.
-    pub(super) fn retry_time(now: Instant) -> Instant {
-        now + BACK_OFF
     }
 }

@@ -23,10 +23,12 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+mod application;
 mod body;
 mod budget;
 pub(crate) mod builder;
 pub(crate) mod connection;
+mod contain;
 pub(crate) mod crew;
 #[cfg(fuzzing)]
 #[doc(hidden)]
@@ -39,8 +41,8 @@ mod refusal;
 pub(crate) mod stats;
 pub mod timeout_reply;
 mod timers;
+mod upload;
 pub(crate) mod wire;
-mod work;
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -102,6 +104,9 @@ impl Server {
     ///
     /// A cancelled request gets 503, or a reset if its response had begun. This never waits for a
     /// stuck handler. The current scope does not shorten the grace.
+    ///
+    /// From one of this server's own handlers it returns at once, so that the handler can answer.
+    /// The shutdown goes on, and [`wait`](Server::wait) returns when it has ended.
     pub fn shutdown(&self, grace: Duration) {
         self.reactor.shutdown(grace);
     }

@@ -15,7 +15,7 @@ use super::wire::Wire;
 
 /// Every status line starts with this, whatever the request's version.
 const VERSION: &[u8] = b"HTTP/1.1 ";
-/// A body up to this size is copied behind its head, which saves a system call and a packet.
+/// A body up to this size is copied behind its head, which is quicker than sending two parts.
 const COPIED_BODY: usize = 32 << 10;
 const USUAL_HEAD: usize = 256;
 
@@ -53,7 +53,7 @@ pub(super) struct Outbox {
     front: Vec<u8>,
     /// A large body, which follows `front`.
     back: Bytes,
-    /// How much has gone of `front` or, once that is empty, of `back`.
+    /// How much has gone of the two together.
     sent: usize,
     /// Whether the first byte of the next head or chunk has been sent ahead.
     probed: bool,
@@ -72,19 +72,14 @@ impl Outbox {
         }
     }
 
-    /// Sends once, and at most `most` bytes.
+    /// Sends once, and at most `most` bytes of a large body.
     pub(super) fn send(&mut self, wire: &mut impl Wire, most: usize) -> io::Result<usize> {
-        let part: &[u8] = match self.front.is_empty() {
-            true => &self.back,
-            false => &self.front,
-        };
-        let count = wire.send(&part[self.sent..part.len().min(self.sent + most)])?;
+        let front = self.front.get(self.sent..).unwrap_or_default();
+        let back = &self.back[self.sent.saturating_sub(self.front.len())..];
+        let count = wire.send(front, &back[..back.len().min(most)])?;
         self.sent += count;
-        if self.sent == part.len() {
-            self.sent = 0;
-            if mem::take(&mut self.front).is_empty() {
-                self.back = Bytes::default();
-            }
+        if count == front.len() + back.len() {
+            (self.front, self.back, self.sent) = Default::default();
         }
         Ok(count)
     }

@@ -22,6 +22,8 @@ impl Refusal {
         StatusCode::REQUEST_TIMEOUT,
         "The request took too long to arrive.\n",
     );
+    pub(super) const MALFORMED: Refusal =
+        Refusal::bad("The request line or a header is malformed.\n");
     pub(super) const BAD_HOST: Refusal = Refusal::bad("The request needs one valid Host header.\n");
     pub(super) const BAD_CHUNK: Refusal = Refusal::bad("A chunk of the body is malformed.\n");
     pub(super) const CUT_SHORT: Refusal = Refusal::bad("The request ended too soon.\n");
@@ -76,7 +78,7 @@ impl From<ureq_proto::Error> for Refusal {
             | TransferEncodingInHttp10 => {
                 Refusal::bad("Content-Length or Transfer-Encoding is ambiguous.\n")
             }
-            _ => Refusal::bad("The request line or a header is malformed.\n"),
+            _ => Refusal::MALFORMED,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What a connection needs of its socket.
 
-use std::io::{self, Write};
+use std::io::{self, IoSlice, Write};
 use std::net::Shutdown;
 use std::time::Duration;
 
@@ -14,7 +14,8 @@ pub(crate) trait Wire {
     /// Appends to `buffer`, as far as its capacity.
     fn receive(&mut self, buffer: &mut Vec<u8>) -> io::Result<usize>;
 
-    fn send(&mut self, bytes: &[u8]) -> io::Result<usize>;
+    /// Sends some of `front` followed by `back`.
+    fn send(&mut self, front: &[u8], back: &[u8]) -> io::Result<usize>;
 
     /// Tells the peer that nothing more will be sent.
     fn finish(&mut self);
@@ -31,8 +32,13 @@ impl Wire for TcpStream {
         Ok(recv(self, spare_capacity(buffer), RecvFlags::empty())?.0)
     }
 
-    fn send(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.write(bytes)
+    fn send(&mut self, front: &[u8], back: &[u8]) -> io::Result<usize> {
+        if back.is_empty() {
+            return self.write(front);
+        }
+        // `write_vectored` could raise SIGPIPE.
+        let parts = [front, back].map(IoSlice::new);
+        SockRef::from(&*self).send_vectored_with_flags(&parts, libc::MSG_NOSIGNAL)
     }
 
     fn finish(&mut self) {

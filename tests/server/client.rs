@@ -62,6 +62,21 @@ pub(crate) fn stop_of(scope: &hardstop::Token) -> Result<(), hardstop::Error> {
     scope.check()
 }
 
+/// An empty reader that calls a function when it is dropped.
+pub(crate) struct OnDrop<F: Fn()>(pub(crate) F);
+
+impl<F: Fn()> Read for OnDrop<F> {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Ok(0)
+    }
+}
+
+impl<F: Fn()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
 pub(crate) struct Client(pub(crate) BufReader<TcpStream>);
 
 #[derive(Debug)]

@@ -1,6 +1,8 @@
 //! Clients that close, and clients that only half-close.
 
-use std::sync::mpsc;
+use std::pin::pin;
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 use hardstop::server::Server;
@@ -57,4 +59,27 @@ fn a_request_whose_client_left_the_queue_never_starts_and_frees_its_place() {
     gate.open();
     assert_eq!((first.reply().status, last.reply().status), (200, 200));
     assert_eq!(paths.try_iter().collect::<Vec<_>>(), ["/first", "/last"]);
+}
+
+#[test]
+fn a_waker_that_blocks_does_not_stop_the_server() {
+    struct Blocking(Gate);
+
+    impl Wake for Blocking {
+        fn wake(self: Arc<Self>) {
+            self.0.pass();
+        }
+    }
+
+    let (server, scopes) = watched(Server::builder());
+    let (client, gate) = (Client::asking(&server, "/"), Gate::default());
+    let stopped = pin!(scopes.recv().unwrap().stopped());
+    let waker = Waker::from(Arc::new(Blocking(gate.clone())));
+    assert!(stopped.poll(&mut Context::from_waker(&waker)).is_pending());
+    drop(client);
+    eventually(|| gate.arrivals() == 1);
+    let hasty = "GET / HTTP/1.1\r\nHost: a\r\ngrpc-timeout: 10m\r\n\r\n";
+    let reply = Client::sending(&server, hasty).try_reply();
+    gate.open();
+    assert_eq!(reply.unwrap().status, 422);
 }

@@ -1,6 +1,6 @@
 //! Slow clients, large requests and full servers.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::thread;
 use std::time::Duration;
 
@@ -200,6 +200,74 @@ fn idle_workers_exit_and_come_back() {
 }
 
 #[test]
+fn an_oversized_chunk_or_endless_trailers_get_413_early() {
+    let server = serve(Server::builder().max_body(1000).max_head(1000), echo);
+    for chunks in [
+        "3e9\r\n".to_owned(),
+        "0\r\n".to_owned() + &"Name: value\r\n".repeat(100),
+        "1;name=some-value\r\na\r\n".repeat(100),
+    ] {
+        let request = format!("{POST}Transfer-Encoding: chunked\r\n\r\n{chunks}");
+        assert_eq!(Client::sending(&server, request).reply().status, 413);
+    }
+}
+
+#[test]
+fn a_client_that_reads_slowly_but_steadily_is_not_reset() {
+    let server = serve(Server::builder().write_timeout(SECOND), huge_or_echo);
+    let mut client = Client::asking(&server, "/huge");
+    client.head().unwrap();
+    // Too slow to free a third of the server's socket buffer in time, as a wake-up would need.
+    let (pieces, mut piece) = (50, vec![0; 48 << 10]);
+    for _ in 0..pieces {
+        client.0.read_exact(&mut piece).unwrap();
+        thread::sleep(50 * MS);
+    }
+    let mut rest = vec![0; HUGE - pieces * piece.len()];
+    client.0.read_exact(&mut rest).unwrap();
+}
+
+#[test]
+fn refused_clients_that_stay_do_not_keep_a_free_place_from_others() {
+    let server = serve(Server::builder().max_connections(1), echo);
+    let mut first = Client::to(&server);
+    assert_eq!(first.get("/").status, 200);
+    let _refused: Vec<Client> = (0..64).map(|_| Client::to(&server)).collect();
+    eventually(|| server.stats().connections == 65);
+    drop(first);
+    eventually(|| server.stats().connections <= 64);
+    let mut next = Client::to(&server);
+    assert_eq!(next.get("/").status, 200);
+    assert_eq!(server.stats().connections, 65);
+}
+
+#[test]
+fn the_largest_value_of_each_option_is_no_limit() {
+    for long in [Duration::MAX, Duration::MAX / 2, Duration::MAX / 4] {
+        let builder = (Server::builder().processing_timeout(long).grace(long))
+            .on_timeout(|_| hardstop::server::timeout_reply::graphql())
+            .workers(usize::MAX)
+            .worker_idle_timeout(long)
+            .queue(usize::MAX)
+            .queue_timeout(long)
+            .max_connections(usize::MAX)
+            .read_timeout(long)
+            .write_timeout(long)
+            .keep_alive_timeout(long)
+            .max_head(usize::MAX)
+            .max_body(usize::MAX);
+        let server = serve(builder, huge_or_echo);
+        let endless = format!("{POST}Content-Length: {}\r\n\r\nab", usize::MAX);
+        let endless = Client::sending(&server, endless);
+        assert_eq!(get(&server, "/huge").body.len(), HUGE);
+        let spent = Client::sending(&server, [POST, "grpc-timeout: 0n\r\n\r\n"].concat()).reply();
+        assert!(spent.json()["errors"].is_array());
+        drop(endless);
+        server.shutdown(long);
+    }
+}
+
+#[test]
 #[should_panic = "workers must be at least 1"]
 fn zero_workers_is_a_panic() {
     drop(serve(Server::builder().workers(0), echo));
@@ -222,6 +290,11 @@ mod whole_process {
         limit as usize
     }
 
+    fn hoard_descriptors() -> Vec<File> {
+        limit_descriptors(64);
+        std::iter::from_fn(|| File::open("/dev/null").ok()).collect()
+    }
+
     fn resident_bytes() -> usize {
         let status = fs::read_to_string("/proc/self/status").unwrap();
         let (_, rest) = status.split_once("RssAnon:").unwrap();
@@ -234,14 +307,42 @@ mod whole_process {
         in_own_process(|| {
             logged("");
             let server = serve(Server::builder(), echo);
-            limit_descriptors(64);
-            let open = || File::open("/dev/null").ok();
-            let mut hoard: Vec<File> = std::iter::from_fn(open).collect();
+            let mut hoard = hoard_descriptors();
             hoard.pop();
             let mut client = Client::asking(&server, "/waiting");
             eventually(|| !logged("cannot accept").is_empty());
             thread::sleep(100 * MS);
             assert_eq!(logged("cannot accept").len(), 1);
+            drop(hoard);
+            assert_eq!(client.reply().text(), "/waiting");
+        });
+    }
+
+    #[test]
+    fn a_logger_that_blocks_does_not_stop_the_server() {
+        struct Blocking(Gate);
+
+        impl log::Log for Blocking {
+            fn enabled(&self, _: &log::Metadata) -> bool {
+                true
+            }
+
+            fn log(&self, _: &log::Record) {
+                self.0.pass();
+            }
+
+            fn flush(&self) {}
+        }
+
+        in_own_process(|| {
+            let gate = Gate::default();
+            log::set_logger(Box::leak(Box::new(Blocking(gate.clone())))).unwrap();
+            log::set_max_level(log::LevelFilter::Info);
+            let server = serve(Server::builder(), echo);
+            let mut hoard = hoard_descriptors();
+            hoard.pop();
+            let mut client = Client::asking(&server, "/waiting");
+            eventually(|| gate.arrivals() == 1);
             drop(hoard);
             assert_eq!(client.reply().text(), "/waiting");
         });

@@ -184,3 +184,68 @@ fn a_request_that_is_cut_short_never_reaches_the_handler() {
     client.half_close();
     assert_eq!((client.reply().status, server.stats().requests), (400, 0));
 }
+
+#[test]
+fn chunk_extensions_leading_zeros_and_trailers_are_skipped() {
+    let server = echoing();
+    let (signature, zeros) = ("f".repeat(64), "0".repeat(30));
+    let request = format!(
+        "{POST}Transfer-Encoding: chunked\r\n\r\n\
+         2;chunk-signature={signature}\r\nab\r\n\
+         {zeros}1 \t; name = \"a;\\\"b\" ;flag\r\nc\r\n\
+         {zeros};chunk-signature={signature}\r\nOne: 1\r\nTwo:\r\n\r\n"
+    );
+    let mut client = Client::to(&server);
+    for size in [1, 3, request.len()] {
+        (request.as_bytes().chunks(size)).for_each(|piece| client.send(piece));
+        assert_eq!(client.reply().text(), "/abc");
+    }
+}
+
+#[test]
+fn chunks_that_a_proxy_could_read_another_way_are_refused() {
+    let server = echoing();
+    for chunks in [
+        "0\r\n\nGET /next HTTP/1.1\r\nHost: a\r\n\r\n",
+        "0\r\nName: value\n\r\nGET /next HTTP/1.1\r\nHost: a\r\n\r\n",
+        "0\r\nGET http://a/ HTTP/1.1\r\n\r\n",
+        "0\r\nName: one\r\n two\r\n\r\n",
+        "0\r\nName: one\rtwo\r\n\r\n",
+        "1;name=\"open\r\na\r\n0\r\n\r\n",
+        "1;name\0\r\na\r\n0\r\n\r\n",
+        "1;name\na\r\n0\r\n\r\n",
+        "1\r\na\n0\n\n",
+        "1 \r\na\r\n0\r\n\r\n",
+        "0x1\r\na\r\n0\r\n\r\n",
+        "+1\r\na\r\n0\r\n\r\n",
+        ";name\r\n\r\n",
+        "10000000000000001\r\na\r\n0\r\n\r\n",
+    ] {
+        let request = format!("{POST}Transfer-Encoding: chunked\r\n\r\n{chunks}");
+        let mut client = Client::sending(&server, request);
+        assert_eq!(client.reply().status, 400, "{chunks:?}");
+        client.assert_closed();
+    }
+    assert_eq!(server.stats().requests, 0);
+}
+
+#[test]
+fn each_form_of_target_is_taken_only_where_it_is_allowed() {
+    let server = serve(Server::builder(), |request| {
+        let host = request.headers()["host"].to_str()?;
+        ok(format!(
+            "{} {host} {}",
+            request.method(),
+            request.uri().path()
+        ))
+    });
+    let ask =
+        |line| Client::sending(&server, format!("{line} HTTP/1.1\r\nHost: a\r\n\r\n")).reply();
+    assert_eq!(ask("OPTIONS *").text(), "OPTIONS a *");
+    assert_eq!(ask("!#$%&'*+-.^_`|~ /").text(), "!#$%&'*+-.^_`|~ a /");
+    // A proxy in front has gone by the target's host.
+    assert_eq!(ask("GET http://b:1/path").text(), "GET b:1 /path");
+    for line in ["GET *", "GET path", "GET b:1", "GET http://user@b/"] {
+        assert_eq!(ask(line).status, 400, "{line}");
+    }
+}

@@ -1,11 +1,12 @@
 //! Stopping a server.
 
-use std::io::Write;
+use std::io::{self, Read, Write};
 use std::net::TcpStream;
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 use std::time::Duration;
 
-use hardstop::server::Server;
+use hardstop::server::{Body, Server};
 
 use crate::client::*;
 use crate::support::*;
@@ -83,4 +84,71 @@ fn wait_ends_with_the_current_scope_and_leaves_the_server_running() {
         hardstop::with_timeout(20 * MS, || server.wait())
     });
     assert_eq!(get(&server, "/").status, 200);
+}
+
+#[test]
+fn a_handler_can_shut_its_server_down_and_still_answer() {
+    let own = Arc::new(OnceLock::<Weak<Server>>::new());
+    let known = own.clone();
+    let server = Arc::new(serve(Server::builder(), move |request| {
+        known.wait().upgrade().unwrap().shutdown(HOUR);
+        echo(request)
+    }));
+    own.set(Arc::downgrade(&server)).unwrap();
+    let reply = get(&server, "/quit");
+    assert_eq!(reply.text(), "/quit");
+    assert_eq!(reply.header("connection"), Some("close"));
+    let wait = || hardstop::with_timeout(2 * PATIENCE, || server.wait());
+    ends_after(Duration::ZERO, wait);
+}
+
+#[test]
+fn shutdown_does_not_wait_for_a_stream_to_be_dropped() {
+    let gate = Gate::default();
+    let held = gate.clone();
+    let server = serve(Server::builder().workers(1), move |request| {
+        if request.uri() == "/stuck" {
+            held.pass();
+        }
+        let held = held.clone();
+        let endless = io::repeat(0).chain(OnDrop(move || held.pass()));
+        ok(Body::from_reader(endless))
+    });
+    let _deaf = Client::asking(&server, "/");
+    eventually(|| server.stats().requests == 1);
+    let _stuck = Client::asking(&server, "/stuck");
+    eventually(|| gate.arrivals() == 1);
+    let outcome = hardstop::call(PATIENCE, move || {
+        server.shutdown(Duration::ZERO);
+        server
+    });
+    gate.open();
+    let _server = outcome.unwrap();
+    // The worker drops it, once it is free.
+    eventually(|| gate.arrivals() >= 3);
+}
+
+#[test]
+fn a_client_that_keeps_pipelining_gets_its_last_response_whole() {
+    // More than a client's socket takes unread, and less than the server's.
+    const SIZE: usize = 1 << 20;
+    let gate = Gate::default();
+    let held = gate.clone();
+    let server = serve(Server::builder(), move |_| {
+        held.pass();
+        ok(vec![0; SIZE])
+    });
+    let (mut idle, mut client) = (Client::to(&server), Client::asking(&server, "/"));
+    eventually(|| gate.arrivals() == 1);
+    client.ask("/ahead");
+    thread::scope(|threads| {
+        threads.spawn(|| server.shutdown(HOUR));
+        idle.assert_closed();
+        gate.open();
+        client.socket().peek(&mut [0]).unwrap();
+        thread::sleep(100 * MS);
+        client.ask("/too-late");
+        assert_eq!(client.reply().body.len(), SIZE);
+        drop(client);
+    });
 }

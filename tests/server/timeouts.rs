@@ -213,6 +213,23 @@ fn an_on_timeout_that_panics_or_hangs_gives_the_default_reply() {
 }
 
 #[test]
+fn slow_calls_of_on_timeout_do_not_hold_up_a_quick_one() {
+    let gate = Gate::default();
+    let held = gate.clone();
+    let builder = hasty().on_timeout(move |request| {
+        if request.uri == "/slow" {
+            held.pass();
+        }
+        timeout_reply::graphql()
+    });
+    let server = serve(builder, until_stopped);
+    let _slow: Vec<Client> = (0..40).map(|_| Client::asking(&server, "/slow")).collect();
+    eventually(|| server.stats().timeouts == 40);
+    assert!(get(&server, "/quick").json()["errors"].is_array());
+    gate.open();
+}
+
+#[test]
 fn partial_graphql_data_stays_data() {
     let data = json!({"name": "\"},\"errors\":null,\"x\":{\"\n"});
     let sent = data.clone();
@@ -233,11 +250,15 @@ fn other_failures_give_500_and_leak_nothing() {
             "/error" => Err("secret".into()),
             "/panic" => panic!("secret"),
             "/inner" => hardstop::with_timeout(MS, || until_stopped(request)),
+            "/drop" => {
+                let body = Body::from_reader(OnDrop(|| panic!("secret")));
+                Ok(Response::builder().status(101).body(body)?)
+            }
             _ => Ok(Response::builder().status(101).body("secret".into())?),
         },
     );
     let mut client = Client::to(&server);
-    for path in ["/error", "/panic", "/inner", "/interim"] {
+    for path in ["/error", "/panic", "/inner", "/drop", "/interim"] {
         let reply = client.get(path);
         assert_eq!(reply.status, 500);
         assert_eq!(reply.text(), "Internal server error.\n");

@@ -130,9 +130,9 @@ impl<W: Wire> Connection<W> {
         true
     }
 
-    /// Notes that the holder of `ticket` has seen the deadline pass.
-    pub(in crate::server) fn overran(&mut self, ticket: Ticket) {
-        if ticket == self.ticket {
+    /// Notes whether the holder of `ticket` has seen the deadline pass.
+    pub(in crate::server) fn note_overrun(&mut self, ticket: Ticket, overran: bool) {
+        if overran && ticket == self.ticket {
             self.count_timeout();
         }
     }

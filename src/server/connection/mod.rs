@@ -20,6 +20,7 @@
 //! 3. Nothing is read while a request is under way, so pipelined requests wait in the kernel.
 
 mod exchange;
+mod stall;
 
 use std::io;
 use std::net::SocketAddr;
@@ -41,9 +42,12 @@ use crate::Token;
 use exchange::Holder;
 pub(super) use exchange::REPLY_TIMEOUT;
 pub(crate) use exchange::{Answer, Begin, Stream, Ticket, Work};
+use stall::Stall;
 
 /// The bytes that a connection may move before the others get their turn.
 const TURN: usize = 1 << 20;
+/// A write counts as at least this many, or a turn could take thousands of system calls.
+const WRITE_COST: usize = 8 << 10;
 /// Closing with unread input sends a reset, which can destroy the last response. So the client
 /// gets this long to stop sending.
 const LINGER: Duration = Duration::from_secs(5);
@@ -100,8 +104,7 @@ pub(crate) struct Connection<W> {
     phase: Phase,
     /// When the phase runs out of time.
     expires: Option<Instant>,
-    /// When the client has made no room for too long.
-    stalls: Option<Instant>,
+    stall: Stall,
     /// When it stopped with more to do.
     yielded: Option<Instant>,
     ready: Readiness,
@@ -110,6 +113,8 @@ pub(crate) struct Connection<W> {
     terms: Terms,
     /// The server is shutting down.
     draining: bool,
+    /// The client has sent more than the last response answers.
+    sends_ahead: bool,
     /// This connection's share of `Counters::buffered`.
     charged: usize,
 
@@ -139,7 +144,7 @@ impl<W: Wire> Connection<W> {
             peer,
             phase: Phase::Idle,
             expires: now.checked_add(patience),
-            stalls: None,
+            stall: Stall::default(),
             yielded: None,
             ready: Readiness {
                 writable: true,
@@ -149,6 +154,7 @@ impl<W: Wire> Connection<W> {
             outbox: Outbox::default(),
             terms: Terms::default(),
             draining: false,
+            sends_ahead: false,
             charged: 0,
             ticket: Ticket::default(),
             holder: None,
@@ -169,7 +175,7 @@ impl<W: Wire> Connection<W> {
 
     /// When [`advance`](Self::advance) must be called, if nothing happens first.
     pub(crate) fn due(&self) -> Option<Instant> {
-        earliest(self.yielded, earliest(self.expires, self.stalls))
+        earliest(self.yielded, earliest(self.expires, self.stall.next_try()))
     }
 
     pub(crate) fn take_orders(&mut self) -> Orders {
@@ -178,7 +184,9 @@ impl<W: Wire> Connection<W> {
 
     pub(crate) fn notice(&mut self, event: Readiness) {
         self.ready.readable |= event.readable || event.read_closed || event.failed;
-        self.ready.writable |= event.writable;
+        if event.writable {
+            (self.ready.writable, self.stall) = (true, Stall::default());
+        }
         self.ready.read_closed |= event.read_closed;
         if event.failed && self.wire.as_ref().is_some_and(Wire::has_failed) {
             self.lose_client();
@@ -236,12 +244,6 @@ impl<W: Wire> Connection<W> {
         self.yielded = None;
         loop {
             match self.step(now, &mut allowance) {
-                Ok(true) if allowance == 0 => {
-                    self.yielded = Some(now);
-                    // A client that never lets up must still run out of time.
-                    self.expire(now);
-                    break;
-                }
                 Ok(true) => {}
                 Ok(false) if self.expire(now) => {}
                 Ok(false) => break,
@@ -254,11 +256,17 @@ impl<W: Wire> Connection<W> {
 
     /// Returns whether there may be more to do.
     fn step(&mut self, now: Instant, allowance: &mut usize) -> io::Result<bool> {
-        if self.ready.writable && !self.outbox.is_empty() {
+        let can_write = self.ready.writable && !self.outbox.is_empty();
+        let reads = matches!(self.phase, Phase::Idle | Phase::Reading | Phase::Lingering);
+        if *allowance == 0 && (can_write || (reads && self.ready.readable)) {
+            self.yielded = Some(now);
+            return Ok(false);
+        }
+        if can_write {
             return self.write(allowance);
         }
-        if !self.outbox.is_empty() && self.stalls.is_none() {
-            self.stalls = now.checked_add(self.context.limits.write_timeout);
+        if !self.outbox.is_empty() && !self.stall.wait(now, self.context.limits.write_timeout) {
+            self.close("the client stopped reading");
         }
         match self.phase {
             Phase::Idle | Phase::Reading => return self.read_request(now, allowance),
@@ -277,8 +285,8 @@ impl<W: Wire> Connection<W> {
         let wire = self.wire.as_mut().expect("closing empties the outbox");
         match self.outbox.send(wire, TURN) {
             Ok(count) => {
-                *allowance = allowance.saturating_sub(count);
-                self.stalls = None;
+                *allowance = allowance.saturating_sub(count.max(WRITE_COST));
+                self.stall.note_sent(count);
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.ready.writable = false,
             Err(error) => return Err(error),
@@ -340,8 +348,9 @@ impl<W: Wire> Connection<W> {
 
     fn discard_input(&mut self, allowance: &mut usize) -> io::Result<bool> {
         let count = self.read(allowance)?;
-        self.inbox = Inbox::default();
-        if count == Some(0) || (count.is_none() && self.draining) {
+        self.sends_ahead |= !std::mem::take(&mut self.inbox).is_empty();
+        // A shutdown waits only for a client that may send more.
+        if count == Some(0) || (count.is_none() && self.draining && !self.sends_ahead) {
             self.close("the response has ended");
         }
         Ok(count.is_some())
@@ -363,8 +372,8 @@ impl<W: Wire> Connection<W> {
 
     /// Acts on a time that has come, and returns whether there was one.
     fn expire(&mut self, now: Instant) -> bool {
-        if self.stalls.is_some_and(|at| at <= now) {
-            self.close("the client stopped reading");
+        if self.stall.try_again(now) {
+            self.ready.writable = true;
             return true;
         }
         if self.expires.take_if(|at| *at <= now).is_none() {
@@ -419,7 +428,7 @@ impl<W: Wire> Connection<W> {
         }
         (self.inbox, self.outbox) = Default::default();
         (self.phase, self.head, self.request_size) = (Phase::Closed, None, 0);
-        (self.expires, self.stalls, self.yielded) = (None, None, None);
+        (self.expires, self.stall, self.yielded) = Default::default();
         self.recharge();
     }
 

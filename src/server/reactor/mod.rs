@@ -5,42 +5,43 @@
 //!    is due, and carries out its orders.
 //! 2. A connection is in `links` until it has closed. Its key may then be reused, so an event or a
 //!    timer is only a reason to look.
+//! 3. The thread that polls keeps the time, so it leaves the user's code to workers and helpers.
 //!
 //! Locks: `poller`, then `listener`, then a link's `state`, then `timers`. `links` is a leaf.
 
+mod admission;
+mod handle;
+mod shutdown;
+mod stream;
+
 use std::io;
-use std::net::SocketAddr;
 use std::num::NonZero;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::net::TcpStream;
-use mio::{Events, Interest, Poll, Registry, Waker};
-use slab::Slab;
+use mio::{Events, Poll, Registry, Waker};
 
+use super::application::Application;
 use super::builder::Limits;
 use super::connection::{Connection, Context, Orders, Readiness, Ticket, Work};
 use super::crew::{Crew, Duties};
-use super::listener::{Accepted, BACKLOG, Listener};
-use super::refusal::Refusal;
+use super::listener::Listener;
 use super::stats::{Counters, ServerStats};
 use super::timers::Timers;
-use super::work::Application;
-use crate::Token;
-use crate::primitives::{self, Mutex, Signal, Time};
+use crate::primitives::{Mutex, Signal, Time};
+use crate::{Task, Token};
+use admission::Links;
 
 const LISTENER: usize = usize::MAX;
 const WAKER: usize = usize::MAX - 1;
 /// Small, so that the first request of a batch is answered soon and the poller is seldom free.
 const EVENTS_PER_TURN: usize = 64;
 const ACCEPTS_PER_TURN: usize = 256;
-/// How many connections past `max_connections` may be open, to be told 503. Any more wait in the
-/// system's backlog.
-const TURNED_AWAY: usize = 64;
 
 pub(super) struct Reactor {
-    pub(super) context: Arc<Context>,
-    pub(super) application: Application,
+    context: Arc<Context>,
+    application: Application,
     crew: Crew<Reactor>,
     poller: Mutex<(Poll, Events)>,
     registry: Registry,
@@ -54,13 +55,7 @@ pub(super) struct Reactor {
     serving: Token,
 }
 
-#[derive(Default)]
-struct Links {
-    open: Slab<Arc<Link>>,
-    turned_away: usize,
-}
-
-pub(super) struct Link {
+struct Link {
     key: usize,
     turned_away: bool,
     state: Mutex<Filed>,
@@ -72,10 +67,13 @@ struct Filed {
 }
 
 pub(super) struct Job {
-    pub(super) link: Arc<Link>,
-    pub(super) ticket: Ticket,
-    pub(super) work: Work,
+    link: Arc<Link>,
+    ticket: Ticket,
+    work: Work,
 }
+
+/// Where the poller collects its jobs. `None` on a thread that is not polling.
+type Found<'a> = Option<&'a mut Vec<Job>>;
 
 impl Reactor {
     pub(super) fn start(
@@ -113,35 +111,8 @@ impl Reactor {
         self.context.counters.read(self.crew.workers(), connections)
     }
 
-    pub(super) fn wait(&self) {
-        self.serving.wait();
-    }
-
-    pub(super) fn shutdown(self: &Arc<Self>, grace: Duration) {
-        let end = primitives::now().plus(grace);
-        let mut listener = self.listener.lock();
-        // Their clients may have sent requests already, and closing the listener would reset them.
-        self.accept(&mut listener, BACKLOG as usize);
-        *listener = None;
-        drop(listener);
-        for link in self.all_links() {
-            self.update(&link, |connection, _| connection.drain());
-        }
-        (self.emptied).wait_until(end, || self.links.lock().open.is_empty());
-        for link in self.all_links() {
-            self.update(&link, Connection::abort);
-        }
-        self.crew.stop(self);
-        self.serving.cancel();
-    }
-
-    fn all_links(&self) -> Vec<Arc<Link>> {
-        let links = self.links.lock();
-        links.open.iter().map(|(_, link)| link.clone()).collect()
-    }
-
     /// Changes a connection, and does all that follows from it.
-    pub(super) fn update<T>(
+    fn update<T>(
         self: &Arc<Self>,
         link: &Arc<Link>,
         change: impl FnOnce(&mut Connection<TcpStream>, Instant) -> T,
@@ -151,14 +122,13 @@ impl Reactor {
     }
 
     /// For a caller that has just read the clock.
-    pub(super) fn update_at<T>(
+    fn update_at<T>(
         self: &Arc<Self>,
         link: &Arc<Link>,
         now: Instant,
         change: impl FnOnce(&mut Connection<TcpStream>) -> T,
     ) -> T {
-        let submit = |job| self.crew.submit(self, job);
-        self.update_filed(link, now, |it| change(&mut it.connection), submit)
+        self.update_filed(link, now, |it| change(&mut it.connection), None)
     }
 
     fn update_filed<T>(
@@ -166,7 +136,7 @@ impl Reactor {
         link: &Arc<Link>,
         now: Instant,
         change: impl FnOnce(&mut Filed) -> T,
-        submit: impl FnOnce(Job),
+        found: Found<'_>,
     ) -> T {
         let mut filed = link.state.lock();
         let was_open = !filed.connection.is_closed();
@@ -185,103 +155,45 @@ impl Reactor {
         if oversleeps {
             self.interrupt();
         }
-        self.carry_out(link, orders, submit);
+        self.carry_out(link, orders, found);
         if closed {
             self.forget(link);
         }
         value
     }
 
-    fn carry_out(self: &Arc<Self>, link: &Arc<Link>, orders: Orders, submit: impl FnOnce(Job)) {
-        match orders.cancel {
-            Some((scope, Some(reason))) => scope.cancel_with(reason),
-            Some((scope, None)) => scope.cancel(),
-            None => {}
-        }
+    fn carry_out(self: &Arc<Self>, link: &Arc<Link>, orders: Orders, found: Found<'_>) {
+        let is_polling = found.is_some();
         if let Some(ticket) = orders.withdraw {
             (self.crew).withdraw(|job| Arc::ptr_eq(&job.link, link) && job.ticket == ticket);
         }
         if let Some((ticket, work)) = orders.work {
             let link = link.clone();
-            submit(Job { link, ticket, work });
+            let job = Job { link, ticket, work };
+            match found {
+                Some(found) => found.push(job),
+                None => self.crew.submit(self, job),
+            }
         }
         if let Some((ticket, head)) = orders.overdue {
             self.make_timeout_reply(link, ticket, head);
         }
-    }
-
-    fn forget(&self, link: &Link) {
-        let mut links = self.links.lock();
-        links.open.remove(link.key);
-        links.turned_away -= usize::from(link.turned_away);
-        let is_empty = links.open.is_empty();
-        drop(links);
-        if is_empty {
-            self.emptied.notify();
+        if let Some((scope, reason)) = orders.cancel {
+            let cancel = move || match reason {
+                Some(reason) => scope.cancel_with(reason),
+                None => scope.cancel(),
+            };
+            match is_polling {
+                true => self.off_the_poller(cancel),
+                false => cancel(),
+            }
         }
     }
 
-    fn link(&self, key: usize) -> Option<Arc<Link>> {
-        self.links.lock().open.get(key).cloned()
-    }
-
-    /// Takes up to `most` connections from the backlog. They need an `update` each.
-    fn accept(
-        &self,
-        listener: &mut Option<Listener>,
-        most: usize,
-    ) -> (Vec<Arc<Link>>, Option<io::Error>) {
-        let mut accepted = Vec::new();
-        let Some(listener) = listener else {
-            return (accepted, None);
-        };
-        let mut failure = None;
-        let retry = loop {
-            if accepted.len() == most {
-                break Some(Instant::now());
-            }
-            if self.links.lock().turned_away == TURNED_AWAY {
-                break Some(Listener::retry_time(Instant::now()));
-            }
-            match listener.accept() {
-                Accepted::Connection(socket, peer) => match self.adopt(socket, peer) {
-                    Ok(link) => accepted.push(link),
-                    Err(error) => failure = Some(error),
-                },
-                Accepted::Nothing => break None,
-                Accepted::Failed(error) => {
-                    failure = error;
-                    break Some(Listener::retry_time(Instant::now()));
-                }
-            }
-        };
-        let from = std::mem::replace(&mut listener.filed, retry);
-        self.timers.lock().refile(LISTENER, from, retry);
-        (accepted, failure)
-    }
-
-    fn adopt(&self, mut socket: TcpStream, peer: SocketAddr) -> io::Result<Arc<Link>> {
-        socket.set_nodelay(true)?;
-        let mut links = self.links.lock();
-        let key = links.open.vacant_key();
-        let interest = Interest::READABLE | Interest::WRITABLE;
-        (self.registry).register(&mut socket, mio::Token(key), interest)?;
-        let served = links.open.len() - links.turned_away;
-        let turned_away = served >= self.context.limits.max_connections;
-        let mut connection = Connection::new(socket, peer, self.context.clone(), Instant::now());
-        if turned_away {
-            connection.refuse(Refusal::BUSY);
-        }
-        let at = None;
-        let state = Mutex::new(Filed { connection, at });
-        let link = Arc::new(Link {
-            key,
-            turned_away,
-            state,
-        });
-        links.open.insert(link.clone());
-        links.turned_away += usize::from(turned_away);
-        Ok(link)
+    /// Has a helper do what may reach the user's code. With no helper to be had, it is done here.
+    fn off_the_poller(&self, chore: impl FnOnce() + Clone + Send + 'static) {
+        let task = self.application.chores.spawn(chore.clone());
+        task.map_or_else(|_| chore(), Task::detach);
     }
 }
 
@@ -313,7 +225,7 @@ impl Duties for Reactor {
                 failed: event.is_error(),
             };
             let notice = |filed: &mut Filed| filed.connection.notice(readiness);
-            self.update_filed(&link, now, notice, |job| found.push(job));
+            self.update_filed(&link, now, notice, Some(found));
         }
         for link in due.into_iter().filter_map(|key| self.link(key)) {
             // A later entry is still filed: it was made since, or the key has been reused.
@@ -321,15 +233,17 @@ impl Duties for Reactor {
                 let past = filed.at.take_if(|at| *at <= now);
                 self.timers.lock().refile(link.key, past, None);
             };
-            self.update_filed(&link, now, unfile, |job| found.push(job));
+            self.update_filed(&link, now, unfile, Some(found));
         }
         if may_accept {
             let (accepted, failure) = self.accept(&mut self.listener.lock(), ACCEPTS_PER_TURN);
             for link in accepted {
-                self.update_filed(&link, now, |_| (), |job| found.push(job));
+                self.update_filed(&link, now, |_| (), Some(found));
             }
-            if let Some(error) = failure {
-                log::warn!(target: "hardstop", "the server cannot accept a connection: {error}");
+            if let Some(error) = failure.map(Arc::new) {
+                self.off_the_poller(move || {
+                    log::warn!(target: "hardstop", "the server cannot accept a connection: {error}");
+                });
             }
         }
     }
