@@ -19,7 +19,7 @@ pub(crate) const GROUPS: &[Group] = &[
 ];
 
 /// Many short pairs, since a shared machine changes speed from one second to the next.
-const PAIRS: usize = 11;
+const PAIRS: usize = 9;
 
 /// One kind of traffic.
 struct Load {
