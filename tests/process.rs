@@ -143,9 +143,10 @@ fn a_stop_reaps_the_child_and_gives_the_output_so_far() {
     assert!(!fs::exists(format!("/proc/{pid}")).unwrap());
 }
 
-/// A descendant that reports its pid once the shell whose pid is `$1` has exited.
+/// A descendant that reports its pid once the shell whose pid is `$1` has exited. It does so from
+/// a subshell, since a redirection of its own would take its stdout off the captured pipe meanwhile.
 const ORPHAN: &str = r#"sh -c 'until [ $(cut -d" " -f4 /proc/$$/stat) != $1 ]; do sleep 0.01; done
-    echo $$ >&2; exec sleep 60' orphan"#;
+    (echo $$ >&2); exec sleep 60' orphan"#;
 
 #[test]
 fn a_stop_kills_descendants_in_or_out_of_the_group_whether_or_not_the_child_has_exited() {
@@ -172,6 +173,18 @@ fn a_stop_kills_a_daemon_that_holds_no_pipe() {
         .env_clear()
         .process_group(0);
     for command in [marked, grouped] {
+        let (result, pid) = cancel_when_ready(command, process::status);
+        cancelled(result);
+        assert!(!is_running(&pid));
+    }
+}
+
+#[test]
+fn a_stop_kills_a_daemon_that_is_in_the_middle_of_an_exec() {
+    let again = r#"[ $1 = 20 ] && echo $$ >&2; [ $1 = 2000 ] || exec sh -c "$0" "$0" $(($1 + 1))"#;
+    for _ in 0..20 {
+        let mut command = sh(r#"(sh -c "$0" "$0" 0 >/dev/null &); exec sleep 60"#);
+        command.arg(again);
         let (result, pid) = cancel_when_ready(command, process::status);
         cancelled(result);
         assert!(!is_running(&pid));

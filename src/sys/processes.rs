@@ -69,10 +69,15 @@ mod os {
     use std::fs::{self, File};
     use std::io::Read;
     use std::os::fd::OwnedFd;
+    use std::thread;
+    use std::time::Duration;
 
     use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
     use super::{Identity, Process};
+
+    const EXEC_PAUSE: Duration = Duration::from_micros(200);
+    const EXEC_PAUSES: u32 = 500;
 
     /// A descriptor that is readable once the process has exited. Linux has them from 5.3.
     pub(crate) fn exit_handle(pid: Pid) -> Option<OwnedFd> {
@@ -106,12 +111,16 @@ mod os {
         parse(pid, &stat[..length])
     }
 
-    fn parse(pid: i32, stat: &[u8]) -> Option<Process> {
+    /// The fields from the third on, numbered as in proc_pid_stat(5).
+    fn fields<'a>(stat: &'a [u8]) -> Option<impl Fn(usize) -> Option<&'a str>> {
         // Field 2 is the program's name in brackets, and may hold any byte.
         let rest = stat.rsplit(|&byte| byte == b')').next()?;
         let fields: Vec<&str> = str::from_utf8(rest).ok()?.split_whitespace().collect();
-        // Numbered as in proc_pid_stat(5).
-        let field = |number: usize| fields.get(number - 3).copied();
+        Some(move |number: usize| fields.get(number - 3).copied())
+    }
+
+    fn parse(pid: i32, stat: &[u8]) -> Option<Process> {
+        let field = fields(stat)?;
         let elder = |number| field(number)?.parse().ok();
         let started = field(22)?.parse().ok()?;
         Some(Process {
@@ -124,6 +133,23 @@ mod os {
 
     /// The value that `name` had in its environment when it was started.
     pub(crate) fn variable(pid: i32, name: &str) -> Option<String> {
+        read_variable(pid, name).or_else(|| {
+            // An `exec` cuts a read short, and leaves nothing to read until the program is loaded.
+            for _ in (0..EXEC_PAUSES).take_while(|_| is_loading(pid) == Some(true)) {
+                thread::sleep(EXEC_PAUSE);
+            }
+            read_variable(pid, name)
+        })
+    }
+
+    /// Whether it has memory but no code yet.
+    fn is_loading(pid: i32) -> Option<bool> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        let field = fields(&stat)?;
+        Some(field(23)? != "0" && field(26)? == "0")
+    }
+
+    fn read_variable(pid: i32, name: &str) -> Option<String> {
         let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
         let mut entries = environment.split(|&byte| byte == 0);
         let value = entries.find_map(|it| it.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
