@@ -25,6 +25,7 @@
 pub(crate) mod census;
 mod command;
 mod error;
+mod pauses;
 mod pipes;
 mod running;
 mod tree;

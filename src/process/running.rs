@@ -10,6 +10,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 use super::command::{self, Mode};
+use super::pauses::{Pauses, pause_while};
 use super::pipes::{Input, Pipes};
 use super::tree::Tree;
 use super::{ErrorKind, Runner};
@@ -134,22 +135,4 @@ fn signal_child(pid: Pid, signal: Signal) -> bool {
 fn peek(pid: Pid) -> Option<bool> {
     let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     Some(waitid(WaitId::Pid(pid), options).ok()?.is_some())
-}
-
-fn pause_while(longest: Duration, mut holds: impl FnMut() -> bool) {
-    let (give_up, mut pauses) = (now().plus(longest), Pauses::default());
-    while holds() && now() < give_up {
-        std::thread::sleep(pauses.next_end().since(now()));
-    }
-}
-
-/// Growing pauses, for the exits that give no event.
-#[derive(Default)]
-struct Pauses(Duration);
-
-impl Pauses {
-    fn next_end(&mut self) -> Time {
-        self.0 = (self.0 * 2).clamp(Duration::from_micros(100), Duration::from_millis(10));
-        now().plus(self.0)
-    }
 }

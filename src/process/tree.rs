@@ -1,14 +1,19 @@
 //! Finds a child's descendants and signals them. The module above states the rules.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal};
 
 use super::census::{Census, Entry};
+use super::pauses::pause_while;
+use crate::primitives::now;
 use crate::sys::processes::{self, Identity};
 
 /// Bounds the search where something that we may not signal keeps starting things that we may.
 const MAX_ROUNDS: usize = 64;
+/// How long the members get, in all, to come to a halt once they have been sent `SIGSTOP`.
+const HALTING: Duration = Duration::from_millis(500);
 
 pub(super) struct Tree {
     /// Kept once found, since a member loses its place when its parent exits.
@@ -76,7 +81,15 @@ impl Tree {
 
     /// Signals new members until there are none.
     fn spread(&mut self, signal: Signal) {
+        let (give_up, mut halted) = (now().plus(HALTING), 0);
         for _ in 0..MAX_ROUNDS {
+            if signal == Signal::STOP {
+                // One that still runs may be inside `fork`, with a child that no search shows yet.
+                for member in &self.awaited[halted..] {
+                    pause_while(give_up.since(now()), || member.is_runnable());
+                }
+                halted = self.awaited.len();
+            }
             let found = self.search();
             if found.is_empty() {
                 return;

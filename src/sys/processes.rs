@@ -19,6 +19,7 @@ pub(crate) struct Process {
     /// The pids of its parent, its group's leader and its session's leader.
     pub(crate) elders: [i32; 3],
     pub(crate) has_exited: bool,
+    is_runnable: bool,
 }
 
 pub(crate) use os::{all, exit_handle, find, output_pipes, variable};
@@ -40,6 +41,11 @@ impl Identity {
 
     pub(crate) fn is_running(self) -> bool {
         self.now().is_some_and(|process| !process.has_exited)
+    }
+
+    /// Whether its main thread is on a processor, or waits for one.
+    pub(crate) fn is_runnable(self) -> bool {
+        self.now().is_some_and(|process| process.is_runnable)
     }
 
     /// `false` if it is gone, or is not ours to signal.
@@ -128,6 +134,7 @@ mod os {
             elders: [elder(4)?, elder(5)?, elder(6)?],
             // The state is the main thread's, which others may outlive.
             has_exited: matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1"),
+            is_runnable: field(3)? == "R",
         })
     }
 
@@ -216,10 +223,12 @@ mod os {
             let mut fields = line.split_whitespace();
             let mut number = || fields.next()?.parse::<i32>().ok();
             let (pid, parent, group) = (number()?, number()?, number()?);
+            let state = fields.next()?;
             Some(Process {
                 identity: Identity { pid, started: 0 },
                 elders: [parent, group, group],
-                has_exited: fields.next()?.starts_with('Z'),
+                has_exited: state.starts_with('Z'),
+                is_runnable: state.starts_with('R'),
             })
         };
         String::from_utf8_lossy(&table)
