@@ -77,6 +77,22 @@ fn hanging_names_fill_a_bounded_pool_which_then_refuses_and_recovers() {
 }
 
 #[test]
+fn back_to_back_lookups_on_the_last_helper_are_never_refused() {
+    let gate = Gate::default();
+    let resolver = resolver(&gate);
+    thread::scope(|threads| {
+        for number in 0..127 {
+            let resolver = &resolver;
+            threads.spawn(move || resolver.resolve(&format!("hangs{number}.test"), 80));
+        }
+        eventually(|| gate.arrivals() == 127);
+        let refusal = (0..2000).find_map(|_| resolver.resolve("other.test", 80).err());
+        gate.open();
+        assert!(refusal.is_none(), "{refusal:?}");
+    });
+}
+
+#[test]
 fn one_callers_cancel_does_not_fail_the_others() {
     let (gate, token) = (Gate::default(), Token::root());
     let resolver = resolver(&gate);

@@ -25,6 +25,11 @@ pub(crate) trait Wire {
 
     /// Whether the peer has reset the stream.
     fn has_failed(&self) -> bool;
+
+    /// Whether some of what was sent has yet to reach the peer.
+    fn is_delivering(&self) -> bool {
+        false
+    }
 }
 
 impl Wire for TcpStream {
@@ -52,5 +57,9 @@ impl Wire for TcpStream {
 
     fn has_failed(&self) -> bool {
         !matches!(self.take_error(), Ok(None))
+    }
+
+    fn is_delivering(&self) -> bool {
+        crate::net::unacknowledged(self) > 0
     }
 }

@@ -152,3 +152,20 @@ fn a_client_that_keeps_pipelining_gets_its_last_response_whole() {
         drop(client);
     });
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_response_that_is_still_in_the_kernel_survives_a_request_sent_after_the_shutdown() {
+    const SIZE: usize = 1 << 20;
+    let server = serve(Server::builder(), |_| ok(vec![0; SIZE]));
+    let mut client = Client::asking(&server, "/");
+    client.socket().peek(&mut [0]).unwrap();
+    thread::sleep(50 * MS);
+    thread::scope(|threads| {
+        threads.spawn(|| server.shutdown(HOUR));
+        thread::sleep(100 * MS);
+        client.ask("/too-late");
+        assert_eq!(client.reply().body.len(), SIZE);
+        drop(client);
+    });
+}

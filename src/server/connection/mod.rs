@@ -51,6 +51,8 @@ const WRITE_COST: usize = 8 << 10;
 /// Closing with unread input sends a reset, which can destroy the last response. So the client
 /// gets this long to stop sending.
 const LINGER: Duration = Duration::from_secs(5);
+/// No event tells that the client has received everything.
+const DELIVERY_POLL: Duration = Duration::from_millis(5);
 
 /// What the connections of a server share.
 pub(crate) struct Context {
@@ -105,7 +107,7 @@ pub(crate) struct Connection<W> {
     /// When the phase runs out of time.
     expires: Option<Instant>,
     stall: Stall,
-    /// When it stopped with more to do.
+    /// When to go on, if it stopped with more to do.
     yielded: Option<Instant>,
     ready: Readiness,
     inbox: Inbox,
@@ -270,7 +272,7 @@ impl<W: Wire> Connection<W> {
         }
         match self.phase {
             Phase::Idle | Phase::Reading => return self.read_request(now, allowance),
-            Phase::Lingering => return self.discard_input(allowance),
+            Phase::Lingering => return self.discard_input(now, allowance),
             Phase::Writing if self.outbox.is_empty() => self.end_response(now),
             Phase::Streaming if self.outbox.is_empty() && self.parked.is_some() => self.resume(),
             Phase::Queued | Phase::Handling | Phase::Overdue | Phase::Streaming => {
@@ -302,7 +304,10 @@ impl<W: Wire> Connection<W> {
             Some(0) if self.phase == Phase::Reading => self.refuse(Refusal::CUT_SHORT),
             Some(0) => self.close("the client left"),
             Some(_) => {}
-            None if self.draining && self.phase == Phase::Idle => self.close("it is idle"),
+            None if self.draining && self.phase == Phase::Idle => match self.is_delivering() {
+                true => self.linger(now),
+                false => self.close("it is idle"),
+            },
             None => return Ok(false),
         }
         Ok(true)
@@ -346,14 +351,26 @@ impl<W: Wire> Connection<W> {
         }
     }
 
-    fn discard_input(&mut self, allowance: &mut usize) -> io::Result<bool> {
+    fn discard_input(&mut self, now: Instant, allowance: &mut usize) -> io::Result<bool> {
         let count = self.read(allowance)?;
         self.sends_ahead |= !std::mem::take(&mut self.inbox).is_empty();
-        // A shutdown waits only for a client that may send more.
-        if count == Some(0) || (count.is_none() && self.draining && !self.sends_ahead) {
+        // A shutdown waits only for a client that may send more, or is still owed some bytes.
+        let may_end = count.is_none() && self.draining && !self.sends_ahead;
+        if may_end && self.is_delivering() {
+            self.yielded = now.checked_add(DELIVERY_POLL);
+        } else if may_end || count == Some(0) {
             self.close("the response has ended");
         }
         Ok(count.is_some())
+    }
+
+    fn is_delivering(&self) -> bool {
+        self.wire.as_ref().is_some_and(Wire::is_delivering)
+    }
+
+    fn linger(&mut self, now: Instant) {
+        self.wire.iter_mut().for_each(Wire::finish);
+        self.enter(Phase::Lingering, now, LINGER);
     }
 
     fn end_response(&mut self, now: Instant) {
@@ -361,8 +378,7 @@ impl<W: Wire> Connection<W> {
         if std::mem::take(&mut self.terms).keep_alive {
             self.enter(Phase::Idle, now, self.context.limits.keep_alive_timeout);
         } else {
-            self.wire.iter_mut().for_each(Wire::finish);
-            self.enter(Phase::Lingering, now, LINGER);
+            self.linger(now);
         }
     }
 
