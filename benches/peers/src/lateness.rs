@@ -145,7 +145,7 @@ fn crowd() {
 /// The p99 and worst lateness of one short timer per millisecond, while 1,000,000 that expire just
 /// after them are moved down the wheel.
 fn lateness_before_a_crowd<F: Future>(timer: impl Fn(Instant) -> F) -> [f64; 2] {
-    let start = Instant::now() + Duration::from_millis(600);
+    let start = Instant::now() + Duration::from_millis(1500);
     let end = start + Duration::from_millis(1000);
     let spread = Duration::from_millis(100);
     let later = |_| end + Duration::from_millis(10) + spread.mul_f64(fastrand::f64());

@@ -1,6 +1,7 @@
 //! Making, entering and cancelling tokens.
 
 use std::hint::black_box;
+use std::pin::pin;
 
 use hardstop::{Token, check};
 use tokio_util::sync::CancellationToken;
@@ -47,13 +48,9 @@ fn memory() {
 
 fn shared() {
     const CALLS: usize = 200_000;
-    let (root, theirs) = (Token::root(), CancellationToken::new());
-    let peer_name = versioned("tokio-util") + ", `child_token`";
-    let peer = || {
-        nanos_per(CALLS, || {
-            assert!(!black_box(theirs.child_token()).is_cancelled())
-        })
-    };
+    type Side<'a> = &'a (dyn Fn() -> f64 + Sync);
+
+    let (root, theirs, runtime) = (Token::root(), CancellationToken::new(), runtime());
     let child = || nanos_per(CALLS, || black_box(root.child()).check().unwrap());
     let inherit = || root.run(|| nanos_per(CALLS, || black_box(Token::inherit()).check().unwrap()));
     let run = || nanos_per(CALLS, || root.run(check).unwrap());
@@ -63,19 +60,48 @@ fn shared() {
             black_box(root.child_with_timeout(FAR)).check().unwrap()
         })
     };
-    let rows: [(&str, &(dyn Fn() -> f64 + Sync), Target); 5] = [
-        ("`child` and a check", &child, Target::Times(2.0)),
-        ("`inherit` and a check", &inherit, Target::Times(2.0)),
-        ("`run` and a check", &run, Target::Times(2.0)),
-        ("`child`, `run` and a check", &child_run, Target::None),
-        ("`child_with_timeout` and a check", &timed, Target::None),
+
+    let their_child = || assert!(!black_box(theirs.child_token()).is_cancelled());
+    let plain = || nanos_per(CALLS, their_child);
+    let awaited = || nanos_per(CALLS, || poll_once(pin!(theirs.child_token().cancelled())));
+    let with_sleep = || {
+        let _context = runtime.enter();
+        nanos_per(CALLS, || {
+            their_child();
+            poll_once(pin!(tokio::time::sleep(FAR)));
+        })
+    };
+    // It keeps tokio's driver from being woken for each of the later timers.
+    let _earlier = runtime.spawn(async { tokio::time::sleep(FAR * 2 / 3).await });
+
+    let twice = Target::Times(2.0);
+    let rows: [(&str, Side<'_>, &str, Side<'_>, Target); 5] = [
+        ("`child`", &child, "", &plain, twice),
+        ("`inherit`", &inherit, "", &plain, twice),
+        ("`run`", &run, "", &plain, twice),
+        (
+            "`child`, `run`",
+            &child_run,
+            ", awaited",
+            &awaited,
+            Target::None,
+        ),
+        (
+            "`child_with_timeout`",
+            &timed,
+            " and a `Sleep`",
+            &with_sleep,
+            Target::None,
+        ),
     ];
-    for (work, ours, target) in rows {
-        compare(metric(work, "ns", Target::None), &peer_name, 9, ours, peer);
+    for (work, ours, more, peer, target) in rows {
+        let name = format!("{}, `child_token`{more}", versioned("tokio-util"));
+        let work = format!("{work} and a check");
+        compare(metric(&work, "ns", Target::None), &name, 9, ours, peer);
         let work = format!("{work}, two threads on one parent");
         compare(
             metric(&work, "ns", target),
-            &peer_name,
+            &name,
             9,
             || on_two_cores(ours),
             || on_two_cores(peer),
