@@ -1,10 +1,11 @@
 //! Feeds a child's stdin and drains its stdout and stderr, all at once and on the calling thread.
 
 use std::io::{self, PipeReader, PipeWriter};
-use std::mem::{self, MaybeUninit};
+use std::mem;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::process::Child;
 
+use rustix::buffer::spare_capacity;
 use rustix::event::PollFlags;
 use rustix::io::{Errno, retry_on_intr};
 
@@ -13,6 +14,8 @@ use crate::primitives::Time;
 
 /// What a pipe holds on Linux by default.
 const CHUNK: usize = 64 << 10;
+/// Small, since most programs say little and the caller keeps the buffer.
+const FIRST_READ: usize = 256;
 
 pub(super) struct Pipes<'a> {
     stdin: Option<Input<'a>>,
@@ -127,17 +130,20 @@ impl<'a> Pipes<'a> {
         let Some(pipe) = &self.outputs[stream] else {
             return Ok(0);
         };
-        let mut chunk = [MaybeUninit::uninit(); CHUNK];
-        let length = retry_on_intr(|| {
-            let (bytes, _) = rustix::io::read(pipe, &mut chunk)?;
-            let kept = bytes.len().min(self.room);
-            let reserved = self.captured[stream].try_reserve(kept);
-            reserved.map_err(|_| Errno::NOMEM)?;
-            self.captured[stream].extend_from_slice(&bytes[..kept]);
-            self.room -= kept;
-            self.overflowed |= kept < bytes.len();
-            Ok(bytes.len())
-        })?;
+        let captured = &mut self.captured[stream];
+        let before = captured.len();
+        // Past the limit, bytes are read only to keep the child from blocking during its grace.
+        let wanted = if self.room == 0 {
+            CHUNK
+        } else {
+            before.clamp(FIRST_READ, CHUNK)
+        };
+        captured.try_reserve(wanted).map_err(|_| Errno::NOMEM)?;
+        let length = retry_on_intr(|| rustix::io::read(pipe, spare_capacity(captured)))?;
+        let kept = length.min(self.room);
+        captured.truncate(before + kept);
+        self.room -= kept;
+        self.overflowed |= kept < length;
         if length == 0 {
             self.outputs[stream] = None;
         }
