@@ -2,6 +2,7 @@
 //!
 //! A transfer is first tried without blocking, so one that is ready costs a flag check and no more.
 //! Otherwise it blocks under [`AbortHandle::guard`], and a stop wakes it by resetting the socket.
+//! Reads that keep having to wait mostly skip the try: see [`Readiness`].
 
 use std::io::{self, IoSlice};
 use std::panic::Location;
