@@ -1,6 +1,6 @@
 //! The PostgreSQL recipe against the server that `.ci/postgres` starts.
 
-#[path = "../../tests/support/mod.rs"]
+#[path = "../../support/mod.rs"]
 mod support;
 
 use std::{env, thread};

@@ -1,6 +1,6 @@
 //! Each recipe against the real library.
 
-#[path = "../../tests/support/mod.rs"]
+#[path = "../../support/mod.rs"]
 mod support;
 
 use std::io::{self, BufReader, Write};

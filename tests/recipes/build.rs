@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::Path;
 use std::{env, error::Error, fs};
 
-const PAGE: &str = "../docs/recipes.md";
+const PAGE: &str = "../../docs/recipes.md";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed={PAGE}");
