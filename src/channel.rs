@@ -235,7 +235,7 @@ impl Alarm {
                 Some(alarm) => drop(alarm.recv(&self.rung)),
                 None => {}
             }
-            token.look()?;
+            token.check_now()?;
         }
     }
 }

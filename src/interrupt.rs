@@ -58,7 +58,7 @@ pub fn interrupt_with<T>(
         let _hook = hook;
         return Ok(work());
     };
-    token.look()?;
+    token.check_now()?;
     let armed = Armed(Interrupter::new(hook));
     let watch = token.watch(armed.0.clone())?;
     let value = work();
@@ -66,7 +66,7 @@ pub fn interrupt_with<T>(
     // leave an `Ok`.
     drop(armed.0.disarm());
     // A value that has lost is dropped before `armed` waits: it may be a lock that the hook needs.
-    watch.token().look().map(|()| value)
+    watch.token().check_now().map(|()| value)
 }
 
 struct Interrupter<F> {

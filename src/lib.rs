@@ -48,6 +48,8 @@
 // Windows builds leave out the layers that use some of the core's internals.
 #![cfg_attr(not(unix), allow(dead_code, unused_imports))]
 
+mod backoff;
+mod diagnostics;
 #[cfg(feature = "enough")]
 mod enough;
 mod error;

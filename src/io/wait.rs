@@ -57,7 +57,7 @@ impl Waiter {
             &mut fds,
             until.min(token.map_or(Time::NEVER, Token::system_deadline)),
         )?;
-        token.map_or(Ok(()), Token::look)?;
+        token.map_or(Ok(()), Token::check_now)?;
         let ready = fds[..sources.len()].iter();
         Ok(ready.map(|fd| !fd.revents().is_empty()).collect())
     }

@@ -148,7 +148,7 @@ impl Stream {
             may_block = false;
             if let Some(idleness) = &mut idleness {
                 // A deadline that has passed as well is the cause to report.
-                let verdict = scope::look().and_then(|()| idleness.check(socket));
+                let verdict = scope::check_now().and_then(|()| idleness.check(socket));
                 verdict.map_err(|cause| self.cut(cause))?;
             }
         }

@@ -114,11 +114,11 @@ impl<F: FnOnce() -> T + Send, T: Send> Job for Call<F, T> {
         let Stage::Waiting(work) = self.take_stage() else {
             unreachable!("a job is given to one helper");
         };
-        let mut verdict = token.look();
+        let mut verdict = token.check_now();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             verdict.as_ref().ok()?;
             let value = token.run_isolated(work);
-            verdict = token.look();
+            verdict = token.check_now();
             verdict.is_ok().then_some(value)
         }));
         let stage = match outcome {

@@ -6,9 +6,11 @@
 #[cfg_attr(hardstop_loom, path = "modelled.rs")]
 #[cfg_attr(not(hardstop_loom), path = "native.rs")]
 mod backend;
+mod fork;
 mod signal;
 mod time;
 
 pub(crate) use backend::*;
+pub(crate) use fork::Generation;
 pub(crate) use signal::Signal;
 pub(crate) use time::Time;

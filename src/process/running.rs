@@ -16,7 +16,7 @@ use super::tree::Tree;
 use super::{ErrorKind, Runner};
 use crate::io::wait::Waiter;
 use crate::primitives::{self, Time, now};
-use crate::scope::{look, shield, with_timeout};
+use crate::scope::{check_now, shield, with_timeout};
 use crate::sys::processes::{exit_handle, lacks_descriptors};
 
 /// How long killed processes get to be gone. One that is stuck in the kernel can take for ever.
@@ -35,7 +35,7 @@ pub(super) struct Running<'a> {
 
 impl<'a> Running<'a> {
     pub(super) fn start(runner: &'a Runner, command: &mut Command, mode: Mode) -> io::Result<Self> {
-        look()?;
+        check_now()?;
         let waiter = Some(Waiter::new()?);
         let input = runner.stdin.as_deref().map(Input::new).transpose()?;
         let childs_end = input.as_ref().map(Input::childs_end).transpose()?;

@@ -79,14 +79,14 @@ pub(super) fn with<T>(work: impl FnOnce(&Current) -> T) -> T {
 pub(super) fn check() -> Result<(), Error> {
     match CURRENT.try_with(|current| current.slot.is_raised()) {
         Ok(false) => Ok(()),
-        _ => look(),
+        _ => check_now(),
     }
 }
 
 /// Like `check`, but it reads the clock and does not wait for the watchdog.
 #[cold]
-pub(crate) fn look() -> Result<(), Error> {
-    with(Current::look)
+pub(crate) fn check_now() -> Result<(), Error> {
+    with(Current::check_now)
 }
 
 /// Serves scopes in thread-local destructors. The outermost use frees the state again.
@@ -162,7 +162,7 @@ impl Current {
         let _frame = if limit.at >= self.deadline() {
             if limit.began_expired() {
                 // So has the enclosing deadline, though the watchdog may not have got to it.
-                let _ = look();
+                let _ = check_now();
             }
             None
         } else if self.slot.covers(limit.at) && !limit.began_expired() && !manual {
@@ -191,7 +191,7 @@ impl Current {
     fn arm(&self, limit: Limit, now: Time) -> Frame<'_> {
         if limit.began_expired() {
             // An enclosing deadline that has passed unnoticed is the first cause.
-            let _ = self.look();
+            let _ = self.check_now();
         }
         let frame = self.frame(limit);
         if limit.began_expired() || self.has_manual_clock.get() {
@@ -228,8 +228,8 @@ impl Current {
         Some(node)
     }
 
-    fn look(&self) -> Result<(), Error> {
-        self.look_at(self.now_if_limited())
+    fn check_now(&self) -> Result<(), Error> {
+        self.check_at(self.now_if_limited())
     }
 
     /// The time matters only to a deadline, so with none the clock is not read.
@@ -240,7 +240,7 @@ impl Current {
         }
     }
 
-    pub(super) fn look_at(&self, now: Time) -> Result<(), Error> {
+    pub(super) fn check_at(&self, now: Time) -> Result<(), Error> {
         self.slot.lower();
         self.watch_top();
         let deadline = self.deadline();
@@ -251,7 +251,7 @@ impl Current {
             return Ok(());
         }
         self.slot.raise();
-        self.node().map_or(Ok(()), |node| node.look_at(now))
+        self.node().map_or(Ok(()), |node| node.check_at(now))
     }
 
     fn is_pending(&self) -> bool {
@@ -306,7 +306,7 @@ impl Current {
     fn leave(&self, depth: usize, limit: Limit) {
         if self.slot.timer_has_fired() {
             // A deadline that passed with nobody checking still counts as a timeout.
-            let _ = self.look();
+            let _ = self.check_now();
         }
         while self.depth.get() > depth {
             let entry = self.stack.borrow_mut().pop().expect("depth is the length");

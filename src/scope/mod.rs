@@ -19,12 +19,12 @@ use crate::primitives::Time;
 use cause::When;
 use node::Node;
 
-pub(crate) use current::look;
+pub(crate) use current::check_now;
 pub use future::WaitForStop;
 pub use sleep::sleep;
 pub use stats::{Stats, stats};
 pub use token::{CancelGuard, Token};
-pub(crate) use watch::{Action, Watch, block_on, guarded};
+pub(crate) use watch::{Action, Watch, block_on, guarded, own_wait};
 
 /// Runs `work` in a scope that stops after `timeout`, and returns whatever `work` returns.
 ///
@@ -162,7 +162,7 @@ pub fn deadline() -> Option<Instant> {
 pub fn remaining() -> Result<Option<Duration>, Error> {
     current::with(|current| {
         let (deadline, now) = (current.deadline(), current.now_if_limited());
-        current.look_at(now)?;
+        current.check_at(now)?;
         Ok((deadline != Time::NEVER).then(|| deadline.since(now)))
     })
 }

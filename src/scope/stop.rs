@@ -73,14 +73,14 @@ impl Node {
     }
 
     /// Like `check`, but it reads the clock and does not wait for the watchdog.
-    pub(super) fn look(self: &Arc<Self>) -> Result<(), Error> {
+    pub(super) fn check_now(self: &Arc<Self>) -> Result<(), Error> {
         if self.limit.at != Time::NEVER && self.is_live() {
-            return self.look_at(self.clock().now());
+            return self.check_at(self.clock().now());
         }
         self.check()
     }
 
-    pub(super) fn look_at(self: &Arc<Self>, now: Time) -> Result<(), Error> {
+    pub(super) fn check_at(self: &Arc<Self>, now: Time) -> Result<(), Error> {
         if self.limit.at <= now {
             self.expire();
         }
@@ -105,7 +105,7 @@ impl Node {
     /// Stops the node with `cause`, unless something else came first.
     pub(super) fn cancel(self: &Arc<Self>, cause: Error) {
         let at = self.clock().now();
-        if self.look_at(at).is_ok() {
+        if self.check_at(at).is_ok() {
             self.spread(Stop { cause, at }, true);
         }
     }

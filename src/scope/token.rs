@@ -192,8 +192,8 @@ impl Token {
     }
 
     /// Like `check`, but it reads the clock and does not wait for the watchdog.
-    pub(crate) fn look(&self) -> Result<(), Error> {
-        self.0.look()
+    pub(crate) fn check_now(&self) -> Result<(), Error> {
+        self.0.check_now()
     }
 
     /// Only reads atomics, so unlike `check` it may be called under a lock.

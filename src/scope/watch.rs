@@ -66,7 +66,7 @@ impl Token {
         // Waking itself at the deadline is quicker than being woken by the watchdog.
         let until = until.min(token.system_deadline());
         signal.wait_until(until, || ready() || !token.is_live());
-        token.look()
+        token.check_now()
     }
 }
 
@@ -100,7 +100,7 @@ pub(crate) fn guarded<T>(
         // Disarm before the verdict. The other way round, a stop in between would kill and yet
         // leave an `Ok`.
         let unused = switch.0.disarm();
-        let verdict = watch.token().look();
+        let verdict = watch.token().check_now();
         if let (Err(cause), Some(kill)) = (&verdict, unused) {
             kill(cause);
         }
@@ -135,4 +135,11 @@ impl<F> Drop for Armed<F> {
     fn drop(&mut self) {
         self.0.disarm();
     }
+}
+
+/// Runs one of the crate's own blocking system calls, which `interrupt` must leave alone: a stop
+/// ends it by itself, and promises that its descriptors survive.
+#[inline]
+pub(crate) fn own_wait<T>(wait: impl FnOnce() -> T) -> T {
+    wait()
 }

@@ -18,7 +18,7 @@ use super::contest::{Contest, Entrant};
 use crate::error::Error;
 use crate::panics::{self, Payload};
 use crate::primitives::Mutex;
-use crate::scope::look;
+use crate::scope::check_now;
 
 const READ_AHEAD: usize = 1024;
 const READ_WHOLE: usize = 1 << 18;
@@ -74,7 +74,7 @@ pub(super) fn run<I: Send, K: Send, D: Send>(
     step: impl Fn(I) -> Step<K, D> + Sync,
 ) -> Result<Ending<K, D>, Error> {
     assert!(max_threads > 0, "max_threads must be at least 1");
-    look()?;
+    check_now()?;
     let crew = Crew {
         contest: Contest::new(),
         first_panic: Mutex::new(None),
@@ -106,7 +106,7 @@ pub(super) fn run<I: Send, K: Send, D: Send>(
         return Ok(Ending::Decided(outcome));
     }
     if total != Some(crew.done.load(Relaxed)) {
-        return Err(look().expect_err("only an outcome, a panic or a stop skips an item"));
+        return Err(check_now().expect_err("only an outcome, a panic or a stop skips an item"));
     }
     Ok(Ending::Exhausted(in_order(shares)))
 }

@@ -10,7 +10,7 @@ mod scoped;
 
 use crate::error::Error;
 use crate::primitives::Mutex;
-use crate::scope::look;
+use crate::scope::check_now;
 use crew::{Ending, Step, WhenAhead};
 
 pub use scoped::{Scope, scope};
@@ -105,7 +105,7 @@ pub fn race<I: Send, T: Send, E: From<Error> + Send>(
     match crew::run(items, max_threads, WhenAhead::Feed, step)? {
         Ending::Decided(value) => Ok(Some(value)),
         Ending::Exhausted(_) => {
-            look()?;
+            check_now()?;
             first_error.lock().take().map_or(Ok(None), Err)
         }
     }
