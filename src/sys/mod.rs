@@ -13,5 +13,6 @@ pub(crate) mod queues;
 mod scheduler;
 #[cfg(unix)]
 pub(crate) mod socket;
+pub(crate) mod threads;
 
 pub(crate) use scheduler::wake_punctually;

@@ -8,6 +8,8 @@
 //!
 //! Locks: `Interrupter::state` is a leaf. The hook is called and dropped with it released.
 
+pub(crate) mod cut;
+
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
