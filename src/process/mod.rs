@@ -38,6 +38,8 @@ use command::Mode;
 use running::Running;
 
 pub use error::{Error, ErrorKind};
+#[allow(unused_imports)]
+pub(crate) use running::kill_tree;
 
 /// Runs `command` to its end and collects its output, like [`Command::output`].
 ///

@@ -125,6 +125,17 @@ impl<'a> Running<'a> {
     }
 }
 
+/// Kills a child of this process that other code spawned, and its descendants. It never reaps the
+/// child, and does nothing if `pid` is not a child of this process.
+#[allow(dead_code)]
+pub(crate) fn kill_tree(pid: i32) {
+    let Some(pid) = Pid::from_raw(pid.max(0)).filter(|&pid| peek(pid).is_some()) else {
+        return;
+    };
+    Tree::new(Some(pid), None, Vec::new()).kill();
+    signal_child(pid, Signal::KILL);
+}
+
 /// Reaches the child even if the table of processes cannot be read.
 fn signal_child(pid: Pid, signal: Signal) -> bool {
     peek(pid).is_some() && kill_process(pid, signal).is_ok()
