@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use crate::error::Error;
 use crate::primitives::{Time, now};
-use crate::scope::{Action, Token, Watch};
+use crate::scope::{self, Action, Token, Watch};
 use crate::sys::bell::Bell;
 
 /// Some systems take the timeout as an int of milliseconds, which holds 24 days.
@@ -68,7 +68,8 @@ pub(crate) fn poll(fds: &mut [PollFd<'_>], until: Time) -> io::Result<bool> {
     loop {
         let timeout = (until != Time::NEVER).then(|| until.since(now()).min(LONGEST_POLL));
         let timeout = timeout.map(Timespec::try_from).transpose();
-        match rustix::event::poll(fds, timeout.map_err(io::Error::other)?.as_ref()) {
+        let timeout = timeout.map_err(io::Error::other)?;
+        match scope::own_wait(|| rustix::event::poll(fds, timeout.as_ref())) {
             Ok(0) if now() >= until => return Ok(false),
             Ok(0) | Err(Errno::INTR) => {}
             Ok(_) => return Ok(true),
