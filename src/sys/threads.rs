@@ -1,4 +1,13 @@
-//! Naming one of this process's threads to the system.
+//! Names this process's threads to the system, and on Linux shows what one of them is blocked on.
+
+#[cfg(target_os = "linux")]
+pub(crate) mod descriptors;
+#[cfg(target_os = "linux")]
+pub(crate) mod duplicates;
+#[cfg(target_os = "linux")]
+pub(crate) mod snapshot;
+#[cfg(target_os = "linux")]
+pub(crate) mod syscalls;
 
 /// The kernel's number for a thread. Systems other than Linux show nothing by it, so there it is 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
