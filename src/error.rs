@@ -7,26 +7,34 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io, iter};
 
+use ref_cast::RefCast;
+
 /// Why a scope stopped, or why a call was refused.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+///
+/// Its `source()` is a marker that reads "stopped by hardstop" or "refused by hardstop". That is how
+/// [`Error::find`] finds it behind a wrapper that passes on only the source of what it holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Error {
-    /// A deadline passed, or a stream was idle for too long.
-    #[error(transparent)]
+    /// A deadline passed, a stream was idle for too long, or a lease was not renewed.
     Timeout(Timeout),
     /// A token was cancelled.
-    #[error(transparent)]
     Cancelled(Cancelled),
     /// A limit was reached, or the system refused a thread.
-    #[error(transparent)]
     Saturated(Saturated),
 }
+
+/// An [`Error`] as its own source. Wrappers such as `#[error(transparent)]`, `Arc` and `io::Error`
+/// leave what they hold out of the chain of sources, but they do pass this on.
+#[derive(Debug, RefCast)]
+#[repr(transparent)]
+struct Marker(Error);
 
 impl Error {
     /// Finds the stop behind `error`, however it was wrapped.
     ///
-    /// This follows `source()`, and also looks inside [`io::Error`] and `ureq::Error`, which keep
-    /// what they wrap out of that chain.
+    /// This follows `source()`, and also looks inside [`io::Error`] and `ureq::Error`. It cannot see
+    /// into a wrapper that keeps only the text, or that has no `source()`.
     ///
     /// ```
     /// use hardstop::Error;
@@ -41,15 +49,36 @@ impl Error {
     /// ```
     pub fn find<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a Error> {
         iter::successors(Some(error), |error| wrapped_by(*error)).find_map(|error| {
-            error
-                .downcast_ref()
-                .or(error.downcast_ref().map(Box::as_ref))
+            let marked = error.downcast_ref::<Marker>().map(|marker| &marker.0);
+            marked.or(error.downcast_ref())
         })
+    }
+
+    /// What [`interrupt`](crate::interrupt) cut in order to end the work, such as `127.0.0.1:6379`.
+    /// The text is for people to read. It plays no part when errors are compared.
+    pub fn waiting_on(&self) -> Option<&str> {
+        let waiting_on = match self {
+            Error::Timeout(timeout) => &timeout.waiting_on,
+            Error::Cancelled(cancelled) => &cancelled.waiting_on,
+            Error::Saturated(_) => return None,
+        };
+        waiting_on.0.as_deref().map(String::as_str)
+    }
+
+    pub(crate) fn while_waiting_on(mut self, what: Option<String>) -> Error {
+        let what = WaitingOn(what.map(Arc::new));
+        match &mut self {
+            Error::Timeout(timeout) => timeout.waiting_on = what,
+            Error::Cancelled(cancelled) => cancelled.waiting_on = what,
+            Error::Saturated(_) => {}
+        }
+        self
     }
 
     pub(crate) fn cancelled(reason: Option<Cow<'static, str>>) -> Error {
         Error::Cancelled(Cancelled {
             reason: reason.map(Arc::new),
+            waiting_on: WaitingOn(None),
         })
     }
 
@@ -57,6 +86,34 @@ impl Error {
         Error::Saturated(Saturated { resource, limit })
     }
 }
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Error::Timeout(timeout) => timeout.fmt(f),
+            Error::Cancelled(cancelled) => cancelled.fmt(f),
+            Error::Saturated(saturated) => saturated.fmt(f),
+        }
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        Some(Marker::ref_cast(self))
+    }
+}
+
+/// Says nothing that the error has said, since reports print every source in turn.
+impl fmt::Display for Marker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Error::Saturated(_) => f.write_str("refused by hardstop"),
+            _ => f.write_str("stopped by hardstop"),
+        }
+    }
+}
+
+impl StdError for Marker {}
 
 fn wrapped_by<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a (dyn StdError + 'static)> {
     if let Some(error) = error.downcast_ref::<io::Error>() {
@@ -90,10 +147,27 @@ impl From<Error> for io::Error {
 pub struct Timeout {
     pub(crate) budget: Duration,
     pub(crate) location: &'static Location<'static>,
-    pub(crate) idle: bool,
+    idle: bool,
+    waiting_on: WaitingOn,
 }
 
 impl Timeout {
+    pub(crate) fn after(budget: Duration, location: &'static Location<'static>) -> Timeout {
+        Timeout {
+            budget,
+            location,
+            idle: false,
+            waiting_on: WaitingOn(None),
+        }
+    }
+
+    pub(crate) fn idle(budget: Duration, location: &'static Location<'static>) -> Timeout {
+        Timeout {
+            idle: true,
+            ..Timeout::after(budget, location)
+        }
+    }
+
     /// The time that was allowed. For a deadline, the time that was left when it was set.
     pub fn budget(&self) -> Duration {
         self.budget
@@ -104,7 +178,8 @@ impl Timeout {
         self.location
     }
 
-    /// Whether this was a stream's idle timeout, which leaves the scope live.
+    /// Whether the limit was on time without progress: a [`Lease`](crate::Lease), or a stream's idle
+    /// timeout, which leaves the scope live.
     pub fn is_idle(&self) -> bool {
         self.idle
     }
@@ -114,10 +189,11 @@ impl fmt::Display for Timeout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (budget, location) = (self.budget, self.location);
         if self.idle {
-            write!(f, "timed out: idle for {budget:?} (set at {location})")
+            write!(f, "timed out: idle for {budget:?} (set at {location})")?;
         } else {
-            write!(f, "timed out after {budget:?} (set at {location})")
+            write!(f, "timed out after {budget:?} (set at {location})")?;
         }
+        self.waiting_on.fmt(f)
     }
 }
 
@@ -127,6 +203,7 @@ impl StdError for Timeout {}
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cancelled {
     reason: Option<Arc<Cow<'static, str>>>,
+    waiting_on: WaitingOn,
 }
 
 impl Cancelled {
@@ -139,19 +216,49 @@ impl Cancelled {
 impl fmt::Display for Cancelled {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("cancelled")?;
-        let Some(reason) = self.reason() else {
-            return Ok(());
-        };
-        f.write_str(": ")?;
-        // The message ends up in logs, where a raw line break would forge a record.
-        reason.chars().try_for_each(|c| match c.is_control() {
-            true => write!(f, "{}", c.escape_debug()),
-            false => write!(f, "{c}"),
-        })
+        if let Some(reason) = self.reason() {
+            write!(f, ": {}", OneLine(reason))?;
+        }
+        self.waiting_on.fmt(f)
     }
 }
 
 impl StdError for Cancelled {}
+
+/// What `interrupt` cut. It is no part of the cause, so any two are equal.
+#[derive(Clone, Debug, Eq)]
+struct WaitingOn(Option<Arc<String>>);
+
+impl PartialEq for WaitingOn {
+    fn eq(&self, _: &WaitingOn) -> bool {
+        true
+    }
+}
+
+impl fmt::Display for WaitingOn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Some(what) => write!(f, " while waiting on {}", OneLine(what)),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Users' text for a message. Messages end up in logs, where a raw line break would forge a record.
+pub(crate) struct OneLine<'a>(pub(crate) &'a str);
+
+impl fmt::Display for OneLine<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for character in self.0.chars() {
+            if character.is_control() {
+                write!(f, "{}", character.escape_debug())?;
+            } else {
+                write!(f, "{character}")?;
+            }
+        }
+        Ok(())
+    }
+}
 
 /// A refusal for lack of room. A call that a pool refuses never started, so it is safe to retry.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -160,17 +267,40 @@ pub struct Saturated {
     limit: usize,
 }
 
+/// Which limit was reached, from [`Saturated::resource`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Resource {
+#[non_exhaustive]
+pub enum Resource {
+    /// A pool's [`max_threads`](crate::PoolBuilder::max_threads), and its queue if it has one.
     Helpers,
+    /// A pool's [`max_per_key`](crate::PoolBuilder::max_per_key).
     CallsForKey,
+    /// A pool's [`max_stuck_per_key`](crate::PoolBuilder::max_stuck_per_key).
     StuckForKey,
+    /// The names that a resolver looks up at once.
     Lookups,
+    /// The system refused a thread, for this reason.
     Thread(io::ErrorKind),
+    /// The system refused the watchdog thread, for this reason.
     Watchdog(io::ErrorKind),
 }
 
 impl Saturated {
+    /// Which limit was reached.
+    ///
+    /// ```
+    /// use hardstop::{Error, Pool, Resource};
+    ///
+    /// let pool = Pool::new(1);
+    /// let _busy = pool.spawn(|| hardstop::sleep(std::time::Duration::MAX))?;
+    /// let Err(Error::Saturated(refusal)) = pool.spawn(|| ()) else { panic!() };
+    /// assert_eq!((refusal.resource(), refusal.limit()), (Resource::Helpers, 1));
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn resource(&self) -> Resource {
+        self.resource
+    }
+
     /// The limit that was reached. If the system refused a thread, the number already running
     /// for that job.
     pub fn limit(&self) -> usize {

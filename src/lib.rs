@@ -81,7 +81,7 @@ pub mod server;
 pub mod testing;
 pub mod thread;
 
-pub use error::{Cancelled, Error, Saturated, Timeout};
+pub use error::{Cancelled, Error, Resource, Saturated, Timeout};
 pub use interrupt::interrupt_with;
 pub use pool::{Pool, PoolBuilder, PoolStats, Task, call};
 pub use scope::{

@@ -59,11 +59,7 @@ impl Stream {
         timeout: Option<Duration>,
     ) -> io::Result<()> {
         self.handle.check()?;
-        *self.idle.lock() = timeout.map(|budget| Timeout {
-            budget,
-            location,
-            idle: true,
-        });
+        *self.idle.lock() = timeout.map(|budget| Timeout::idle(budget, location));
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! Locks, atomics, threads and time: parking_lot and std, or loom under `--cfg hardstop_loom`.
+//! Locks, atomics, threads and time: std's, or loom's under `--cfg hardstop_loom`.
 //!
 //! Everything that takes part in a concurrent protocol comes from here, so the loom models run the
 //! shipped code. `Arc` and `Weak` are always std's, because loom has no `Weak`.
@@ -6,11 +6,10 @@
 #[cfg_attr(hardstop_loom, path = "modelled.rs")]
 #[cfg_attr(not(hardstop_loom), path = "native.rs")]
 mod backend;
-mod fork;
 mod signal;
 mod time;
 
+pub(crate) use crate::sys::fork::{Generation, PerProcess};
 pub(crate) use backend::*;
-pub(crate) use fork::Generation;
 pub(crate) use signal::Signal;
 pub(crate) use time::Time;

@@ -195,6 +195,14 @@ impl<T> Global<T> {
     }
 
     pub(crate) fn get(&'static self) -> impl Deref<Target = T> {
+        self.shared()
+    }
+
+    pub(crate) fn leak(&'static self) -> &'static T {
+        Box::leak(Box::new(self.shared()))
+    }
+
+    fn shared(&'static self) -> Rc<T> {
         let world = world();
         let mut globals = world.globals.borrow_mut();
         let value = globals.entry(ptr::from_ref(self).cast());
@@ -221,6 +229,15 @@ impl<T> Mutex<T> {
             mutex: self,
             held: Some(self.0.lock().expect("no panic under a lock")),
         }
+    }
+
+    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        let held = Some(self.0.try_lock().ok()?);
+        Some(MutexGuard { mutex: self, held })
+    }
+
+    pub(crate) fn into_inner(self) -> T {
+        self.0.into_inner().expect("no panic under a lock")
     }
 
     pub(crate) fn get_mut(&mut self) -> &mut T {

@@ -1,13 +1,18 @@
 //! The primitives of a normal build.
+//!
+//! The locks are std's, without poisoning. parking_lot lists every waiting thread in one table, and
+//! in a forked child that table would still point into the stacks of threads that are gone.
 
-use std::ops::Deref;
-use std::sync::LazyLock;
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{self, PoisonError, TryLockError};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
-use super::Time;
+use super::{PerProcess, Time};
+use crate::sys::scheduler;
 
-pub(crate) use parking_lot::{Mutex, MutexGuard};
 pub(crate) use std::sync::atomic;
 pub(crate) use std::thread_local as per_thread;
 
@@ -24,7 +29,8 @@ pub(crate) const fn tuning(duration: Duration) -> Duration {
     duration
 }
 
-/// Starts a thread that nothing will join.
+/// Starts a thread that serves the whole process, and that nothing will join. It does not take its
+/// priority or its cores from the calling thread.
 pub(crate) fn spawn(
     name: &str,
     stack_size: Option<usize>,
@@ -34,39 +40,136 @@ pub(crate) fn spawn(
     if let Some(bytes) = stack_size {
         builder = builder.stack_size(bytes);
     }
-    builder.spawn(work).map(drop)
+    scheduler::spawn_shared(builder, work)
 }
 
-/// A value that the process makes on first use.
-pub(crate) struct Global<T>(LazyLock<T>);
+/// A value that each process makes on first use. Threads that come at once may each call `init`.
+pub(crate) struct Global<T> {
+    value: PerProcess<T>,
+    init: fn() -> T,
+}
 
 impl<T> Global<T> {
     pub(crate) const fn new(init: fn() -> T) -> Global<T> {
-        Global(LazyLock::new(init))
+        let value = PerProcess::empty();
+        Global { value, init }
     }
 
+    #[inline]
     pub(crate) fn get(&'static self) -> impl Deref<Target = T> {
-        &*self.0
+        self.leak()
+    }
+
+    /// Like `get`. Under loom it leaks the value of each execution, so use it only where it must be.
+    #[inline]
+    pub(crate) fn leak(&'static self) -> &'static T {
+        self.value.get_or_init(self.init)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Mutex<T>(sync::Mutex<T>);
+
+pub(crate) struct MutexGuard<'a, T> {
+    mutex: &'a Mutex<T>,
+    /// `None` only within `unlocked` and a wait.
+    held: Option<sync::MutexGuard<'a, T>>,
+}
+
+impl<T> Mutex<T> {
+    pub(crate) const fn new(value: T) -> Mutex<T> {
+        Mutex(sync::Mutex::new(value))
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+        let held = Some(self.0.lock().unwrap_or_else(PoisonError::into_inner));
+        MutexGuard { mutex: self, held }
+    }
+
+    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        let held = match self.0.try_lock() {
+            Ok(held) => Some(held),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => return None,
+        };
+        Some(MutexGuard { mutex: self, held })
+    }
+
+    #[inline]
+    pub(crate) fn get_mut(&mut self) -> &mut T {
+        self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn into_inner(self) -> T {
+        self.0.into_inner().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<T> MutexGuard<'_, T> {
+    /// Runs `work` with the lock released. If `work` panics, the lock stays released.
+    pub(crate) fn unlocked<R>(guard: &mut Self, work: impl FnOnce() -> R) -> R {
+        guard.held = None;
+        let result = work();
+        *guard = guard.mutex.lock();
+        result
+    }
+
+    pub(crate) fn bump(guard: &mut Self) {
+        MutexGuard::unlocked(guard, || ());
+    }
+}
+
+impl<T> Deref for MutexGuard<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        self.held.as_ref().expect("the lock is held")
+    }
+}
+
+impl<T> DerefMut for MutexGuard<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        self.held.as_mut().expect("the lock is held")
     }
 }
 
 #[derive(Default)]
-pub(crate) struct Condvar(parking_lot::Condvar);
+pub(crate) struct Condvar {
+    inner: sync::Condvar,
+    /// Spares a notification its system call when nobody waits. A waiter adds itself under the lock,
+    /// so whoever changes the condition afterwards sees it.
+    waiters: AtomicU32,
+}
 
 impl Condvar {
-    /// Waits for a notification or for `until`, whichever is first.
+    /// Waits for a notification or for `until`, whichever is first. It may also return early.
     pub(crate) fn wait_until<T>(&self, guard: &mut MutexGuard<'_, T>, until: Time) {
-        match until.instant() {
-            Some(until) => drop(self.0.wait_until(guard, until)),
-            None => self.0.wait(guard),
+        let held = guard.held.take().expect("the lock is held");
+        self.waiters.fetch_add(1, Relaxed);
+        guard.held = Some(if until == Time::NEVER {
+            let woken = self.inner.wait(held);
+            woken.unwrap_or_else(PoisonError::into_inner)
+        } else {
+            let woken = self.inner.wait_timeout(held, until.since(now()));
+            woken.unwrap_or_else(PoisonError::into_inner).0
+        });
+        self.waiters.fetch_sub(1, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn notify_one(&self) {
+        if self.waiters.load(Relaxed) > 0 {
+            self.inner.notify_one();
         }
     }
 
-    pub(crate) fn notify_one(&self) {
-        self.0.notify_one();
-    }
-
+    #[inline]
     pub(crate) fn notify_all(&self) {
-        self.0.notify_all();
+        if self.waiters.load(Relaxed) > 0 {
+            self.inner.notify_all();
+        }
     }
 }

@@ -48,11 +48,8 @@ impl Limit {
     }
 
     pub(super) fn expiry(&self) -> Stop {
-        let cause = Error::Timeout(Timeout {
-            budget: Duration::from_nanos(self.budget_nanos),
-            location: self.location,
-            idle: false,
-        });
+        let budget = Duration::from_nanos(self.budget_nanos);
+        let cause = Error::Timeout(Timeout::after(budget, self.location));
         Stop { cause, at: self.at }
     }
 }

@@ -4,15 +4,14 @@
 
 #[cfg(unix)]
 pub(crate) mod bell;
+pub(crate) mod fork;
 #[cfg(unix)]
 pub(crate) mod nowait;
 #[cfg(unix)]
 pub(crate) mod processes;
 #[cfg(unix)]
 pub(crate) mod queues;
-mod scheduler;
+pub(crate) mod scheduler;
 #[cfg(unix)]
 pub(crate) mod socket;
 pub(crate) mod threads;
-
-pub(crate) use scheduler::wake_punctually;

@@ -105,7 +105,7 @@ fn time_of(tick: u64) -> Time {
 }
 
 fn run() {
-    sys::wake_punctually();
+    sys::scheduler::wake_punctually();
     let watchdog = WATCHDOG.get();
     let mut due = Vec::with_capacity(BATCH);
     let mut state = watchdog.state.lock();

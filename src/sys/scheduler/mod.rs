@@ -1,0 +1,25 @@
+//! How the system schedules the threads that the whole process shares.
+
+#[cfg(all(target_os = "linux", not(hardstop_loom), not(miri)))]
+#[path = "linux.rs"]
+mod os;
+
+/// Elsewhere a new thread is left as the system makes it.
+#[cfg(not(all(target_os = "linux", not(hardstop_loom), not(miri))))]
+mod os {
+    #[cfg(not(hardstop_loom))]
+    pub(crate) fn spawn_shared(
+        builder: std::thread::Builder,
+        work: impl FnOnce() + Send + 'static,
+    ) -> std::io::Result<()> {
+        builder.spawn(work).map(drop)
+    }
+
+    pub(crate) fn is_demoted() -> bool {
+        false
+    }
+
+    pub(crate) fn wake_punctually() {}
+}
+
+pub(crate) use os::*;
