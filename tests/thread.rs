@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use hardstop::testing::Clock;
 use hardstop::thread::{race, scope, try_map};
-use hardstop::{Error, Token, check, deadline, sleep, with_timeout};
+use hardstop::{Error, Token, channel, check, deadline, shield, sleep, with_timeout};
 use support::*;
 
 #[derive(Debug, PartialEq)]
@@ -76,6 +76,49 @@ fn a_panic_in_the_body_cancels_the_threads_and_reaches_the_caller() {
     };
     assert_eq!(panic_message(run), "the body");
     assert!(catch_unwind(|| scope(|threads| _ = threads.spawn(|| panic!("a thread")))).is_err());
+}
+
+#[test]
+fn a_panic_in_a_thread_cancels_its_siblings_and_the_body() {
+    let (_sender, receiver) = crossbeam_channel::unbounded::<()>();
+    let reasons = Mutex::new(Vec::new());
+    let wait = || {
+        let reason = cancelled(channel::recv(&receiver));
+        reasons.lock().unwrap().extend(reason);
+    };
+    let run = || {
+        scope(|threads| {
+            threads.spawn(wait);
+            // From another thread, and from a scope that is cut off from the others.
+            threads.spawn(move || shield(|| drop(threads.spawn(|| panic!("a thread")))));
+            wait();
+        })
+    };
+    assert!(with_timeout(PATIENCE, || catch_unwind(run)).is_err());
+    assert_eq!(
+        *reasons.lock().unwrap(),
+        ["another sub-task has panicked"; 2]
+    );
+}
+
+#[test]
+fn a_panic_that_is_joined_keeps_its_payload_and_ends_with_its_scope() {
+    scope(|outer| {
+        let bystander = outer.spawn(Token::inherit).join().unwrap();
+        let joined = scope(|threads| threads.spawn(|| panic!("a thread")).join());
+        assert_eq!(joined.unwrap_err().downcast_ref(), Some(&"a thread"));
+        assert_eq!(check(), Ok(()));
+        assert!(!bystander.is_stopped());
+    });
+}
+
+#[test]
+fn a_panic_that_its_thread_catches_cancels_nothing() {
+    scope(|threads| {
+        let caught = threads.spawn(|| catch_unwind(|| panic!("caught")).is_err());
+        assert!(caught.join().unwrap());
+        assert_eq!(check(), Ok(()));
+    });
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Hooks against their callers, the dispatcher, and sub-tasks against each other.
+//! Hooks against their callers, and the dispatcher.
 //!
 //! The dispatcher's threads outlive a model's closure, and loom fails a model in which a wait never
 //! ends. So "the hook is called" is modelled as work that waits for it.
@@ -10,7 +10,6 @@ use loom::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::{advance, explore, spawn};
 use crate::primitives::{Signal, Time};
-use crate::thread::contest::Contest;
 use crate::watchdog::dispatch;
 use crate::{Token, interrupt_with};
 
@@ -91,39 +90,6 @@ fn a_job_dispatched_as_the_idle_thread_exits_runs() {
             ran.wait();
             advance(Duration::from_secs(3600));
         }
-    });
-}
-
-#[test]
-fn a_contest_has_one_winner_who_alone_stays_live() {
-    explore(|| {
-        let contest = Arc::new(Contest::new());
-        let compete = |contest: &Contest<usize>, number| {
-            let entrant = contest.enter();
-            contest.decide(&entrant, number);
-            entrant.token
-        };
-        let shared = contest.clone();
-        let rival = spawn(move || compete(&shared, 1));
-        let tokens = [compete(&contest, 0), rival.join().unwrap()];
-        let winner = contest.take_outcome().unwrap();
-        assert!(!tokens[winner].is_stopped() && tokens[1 - winner].is_stopped());
-    });
-}
-
-#[test]
-fn an_error_that_the_cancel_induced_never_wins_a_contest() {
-    explore(|| {
-        let contest = Arc::new(Contest::new());
-        let shared = contest.clone();
-        let loser = spawn(move || {
-            let entrant = shared.enter();
-            entrant.token.wait();
-            shared.decide(&entrant, "induced");
-        });
-        contest.decide(&contest.enter(), "first");
-        loser.join().unwrap();
-        assert_eq!(contest.take_outcome(), Some("first"));
     });
 }
 

@@ -4,14 +4,14 @@
 //! this crate, and the caller waits for that. For work that cannot be stopped, use a
 //! [`Pool`](crate::Pool).
 
-pub(crate) mod contest;
-mod crew;
+mod fan_out;
+pub(crate) mod group;
 mod scoped;
 
 use crate::error::Error;
 use crate::primitives::Mutex;
 use crate::scope::check_now;
-use crew::{Ending, Step, WhenAhead};
+use fan_out::{FanOutResult, ItemResult, WhenFull};
 
 pub use scoped::{Scope, scope};
 
@@ -51,10 +51,10 @@ pub fn try_map<I: Send, T: Send, E: From<Error> + Send>(
     max_threads: usize,
     work: impl Fn(I) -> Result<T, E> + Sync,
 ) -> Result<Vec<T>, E> {
-    let step = |item| work(item).map_or_else(Step::Decide, Step::Keep);
-    match crew::run(items, max_threads, WhenAhead::Work, step)? {
-        Ending::Decided(error) => Err(error),
-        Ending::Exhausted(values) => Ok(values),
+    let run_item = |item| work(item).map_or_else(ItemResult::Decide, ItemResult::Keep);
+    match fan_out::run(items, max_threads, WhenFull::RunItem, run_item)? {
+        FanOutResult::Decided(error) => Err(error),
+        FanOutResult::Exhausted(values) => Ok(values),
     }
 }
 
@@ -95,16 +95,16 @@ pub fn race<I: Send, T: Send, E: From<Error> + Send>(
     work: impl Fn(I) -> Result<T, E> + Sync,
 ) -> Result<Option<T>, E> {
     let first_error = Mutex::new(None);
-    let step = |item| match work(item) {
-        Ok(value) => Step::Decide(value),
+    let run_item = |item| match work(item) {
+        Ok(value) => ItemResult::Decide(value),
         Err(error) => {
-            crew::keep_first(&first_error, error);
-            Step::<(), T>::Skip
+            fan_out::keep_first(&first_error, error);
+            ItemResult::<(), T>::Skip
         }
     };
-    match crew::run(items, max_threads, WhenAhead::Feed, step)? {
-        Ending::Decided(value) => Ok(Some(value)),
-        Ending::Exhausted(_) => {
+    match fan_out::run(items, max_threads, WhenFull::KeepFeeding, run_item)? {
+        FanOutResult::Decided(value) => Ok(Some(value)),
+        FanOutResult::Exhausted(_) => {
             check_now()?;
             first_error.lock().take().map_or(Ok(None), Err)
         }
