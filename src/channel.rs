@@ -11,8 +11,9 @@ use std::time::Duration;
 
 use crossbeam_channel::{self as crossbeam, Select, SelectedOperation};
 
+use crate::backoff::Backoff;
 use crate::error::Error;
-use crate::primitives::{Mutex, now};
+use crate::primitives::Mutex;
 use crate::scope::{self, Action, Token};
 
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
@@ -43,6 +44,10 @@ pub fn recv<T>(receiver: &impl Receiver<T>) -> Result<T, RecvError> {
 }
 
 /// Waits for room, and sends `value`.
+///
+/// On std's `sync_channel(0)`, a send in a scope is seen only by a receiver that waits, as `recv`,
+/// `recv_timeout` and [`recv`] do. One that only polls with `try_recv` never finds it, because std
+/// has no way to offer a value and take it back. `crossbeam_channel::bounded(0)` has no such limit.
 ///
 /// # Errors
 ///
@@ -159,10 +164,10 @@ fn wait_on_crossbeam<T>(receiver: &crossbeam::Receiver<T>) -> Result<T, RecvErro
     let received = match Token::current() {
         None => receiver.recv(),
         Some(token) => {
-            let alarm = Alarm::new(token)?;
-            let mut select = alarm.select();
+            let stop = StopChannel::new(token)?;
+            let mut select = stop.select();
             select.recv(receiver);
-            alarm.wait(select)?.recv(receiver)
+            stop.wait(select)?.recv(receiver)
         }
     };
     received.map_err(|_| RecvError::Disconnected)
@@ -171,19 +176,20 @@ fn wait_on_crossbeam<T>(receiver: &crossbeam::Receiver<T>) -> Result<T, RecvErro
 impl<T> sealed::Sender<T> for crossbeam::Sender<T> {
     #[inline]
     fn send_in_scope(&self, value: T) -> Result<(), SendError<T>> {
-        (self.try_send(value)).or_else(|refused| wait_for_room(self, refused.into_inner()))
+        self.try_send(value)
+            .or_else(|refused| wait_for_room(self, refused.into_inner()))
     }
 }
 
 #[cold]
 fn wait_for_room<T>(sender: &crossbeam::Sender<T>, value: T) -> Result<(), SendError<T>> {
-    let sent = match Token::current().map(Alarm::new) {
+    let sent = match Token::current().map(StopChannel::new) {
         None => sender.send(value),
         Some(Err(cause)) => return Err(SendError::Stopped(value, cause)),
-        Some(Ok(alarm)) => {
-            let mut select = alarm.select();
+        Some(Ok(stop)) => {
+            let mut select = stop.select();
             select.send(sender);
-            match alarm.wait(select) {
+            match stop.wait(select) {
                 Ok(operation) => operation.send(sender, value),
                 Err(cause) => return Err(SendError::Stopped(value, cause)),
             }
@@ -194,33 +200,35 @@ fn wait_for_room<T>(sender: &crossbeam::Sender<T>, value: T) -> Result<(), SendE
 
 /// A channel that disconnects when the scope stops. crossbeam's `select` then picks either it or
 /// the user's operation, never both.
-struct Alarm {
+struct StopChannel {
     watch: scope::Watch,
-    rung: crossbeam::Receiver<()>,
+    receiver: crossbeam::Receiver<()>,
 }
 
-struct Cord(Mutex<Option<crossbeam::Sender<()>>>);
+/// The only sender of a [`StopChannel`].
+struct DisconnectOnStop(Mutex<Option<crossbeam::Sender<()>>>);
 
-impl Action for Cord {
+impl Action for DisconnectOnStop {
     fn stopped(&self, _: &Error) {
         self.0.lock().take();
     }
 }
 
-impl Alarm {
-    fn new(token: Token) -> Result<Alarm, Error> {
-        let (cord, rung) = crossbeam::bounded(0);
-        let watch = token.watch(Arc::new(Cord(Mutex::new(Some(cord)))))?;
-        Ok(Alarm { watch, rung })
+impl StopChannel {
+    fn new(token: Token) -> Result<StopChannel, Error> {
+        let (sender, receiver) = crossbeam::bounded(0);
+        let watch = token.watch(Arc::new(DisconnectOnStop(Mutex::new(Some(sender)))))?;
+        Ok(StopChannel { watch, receiver })
     }
 
-    /// A selection with the alarm as operation 0.
+    /// A selection with this channel as operation 0, which wins if both are ready.
     fn select(&self) -> Select<'_> {
         let mut select = Select::new_biased();
-        select.recv(&self.rung);
+        select.recv(&self.receiver);
         select
     }
 
+    /// Waits until the user's operation is selected, or the scope stops.
     fn wait<'a>(&self, mut select: Select<'a>) -> Result<SelectedOperation<'a>, Error> {
         let token = self.watch.token();
         loop {
@@ -232,7 +240,7 @@ impl Alarm {
             match selected {
                 Some(operation) if operation.index() > 0 => return Ok(operation),
                 // crossbeam insists that a selected operation is completed.
-                Some(alarm) => drop(alarm.recv(&self.rung)),
+                Some(stop) => drop(stop.recv(&self.receiver)),
                 None => {}
             }
             token.check_now()?;
@@ -249,12 +257,13 @@ impl<T> sealed::Receiver<T> for mpsc::Receiver<T> {
 
 #[cold]
 fn wait_on_std<T>(receiver: &mpsc::Receiver<T>) -> Result<T, RecvError> {
-    let longest = match scope::is_under_token() {
-        true => LONGEST_PAUSE,
-        false => Duration::MAX,
+    // Only a token can stop the scope before its deadline. A manual clock's scope is under one too.
+    let longest = if scope::is_under_token() {
+        LONGEST_PAUSE
+    } else {
+        Duration::MAX
     };
     loop {
-        // A manual clock's time left is no bound on a real wait, but such a scope is under a token.
         let left = scope::remaining()?.unwrap_or(Duration::MAX);
         match receiver.recv_timeout(left.min(longest)) {
             Ok(value) => return Ok(value),
@@ -267,30 +276,30 @@ fn wait_on_std<T>(receiver: &mpsc::Receiver<T>) -> Result<T, RecvError> {
 impl<T> sealed::Sender<T> for mpsc::Sender<T> {
     #[inline]
     fn send_in_scope(&self, value: T) -> Result<(), SendError<T>> {
-        (self.send(value)).map_err(|refused| SendError::Disconnected(refused.0))
+        self.send(value)
+            .map_err(|refused| SendError::Disconnected(refused.0))
     }
 }
 
 impl<T> sealed::Sender<T> for mpsc::SyncSender<T> {
     fn send_in_scope(&self, mut value: T) -> Result<(), SendError<T>> {
         if !scope::may_stop() {
-            return (self.send(value)).map_err(|refused| SendError::Disconnected(refused.0));
+            let sent = self.send(value);
+            return sent.map_err(|refused| SendError::Disconnected(refused.0));
         }
-        // std has no stable timed send.
-        let mut pause = FIRST_PAUSE;
+        // std has no stable timed send, and nothing takes a value back out of a blocking one.
+        let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
         loop {
             value = match self.try_send(value) {
                 Ok(()) => return Ok(()),
                 Err(mpsc::TrySendError::Full(value)) => value,
-                Err(mpsc::TrySendError::Disconnected(it)) => {
-                    return Err(SendError::Disconnected(it));
+                Err(mpsc::TrySendError::Disconnected(value)) => {
+                    return Err(SendError::Disconnected(value));
                 }
             };
-            let until = now().plus(pause);
-            if let Err(cause) = scope::block_on(&Arc::default(), until, || false) {
+            if let Err(cause) = backoff.sleep() {
                 return Err(SendError::Stopped(value, cause));
             }
-            pause = (pause * 2).min(LONGEST_PAUSE);
         }
     }
 }

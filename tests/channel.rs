@@ -110,6 +110,22 @@ fn both_ends_meet_on_a_channel_with_no_room() {
 }
 
 #[test]
+fn a_send_with_no_room_meets_each_receiver_that_the_docs_promise() {
+    fn meets(sender: impl Sender<u32> + Send, mut poll: impl FnMut() -> Option<u32>) {
+        thread::scope(|threads| {
+            threads.spawn(move || with_timeout(PATIENCE, || send(&sender, 7)).unwrap());
+            eventually(|| poll() == Some(7));
+        });
+    }
+    let (sender, receiver) = bounded(0);
+    meets(sender, || receiver.try_recv().ok());
+    let (sender, receiver) = mpsc::sync_channel(0);
+    meets(sender, || receiver.recv_timeout(MS).ok());
+    let (sender, receiver) = mpsc::sync_channel(1);
+    meets(sender, || receiver.try_recv().ok());
+}
+
+#[test]
 #[cfg(target_os = "linux")]
 fn a_receive_under_a_deadline_alone_does_not_poll() {
     let sleeps = || {
