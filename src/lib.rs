@@ -23,7 +23,7 @@
 //! | The work is | Use | At the deadline |
 //! |---|---|---|
 //! | your own loop | [`check`] | the next check fails |
-//! | blocked on something with a kill switch | `net`, `io`, `process`, [`channel`], [`interrupt_with`] | the call is woken, and fails |
+//! | blocked on something with a kill switch | `net`, `io`, `process`, [`channel`], [`sync`], [`interrupt_with`] | the call is woken, and fails |
 //! | foreign code that cannot be stopped | [`call`], [`Pool`] | the caller leaves; the helper stays counted |
 //!
 //! A [`Token`] is a scope as a value: cancel it from another thread, or carry it to one.
@@ -78,6 +78,7 @@ pub mod net;
 pub mod process;
 #[cfg(all(unix, feature = "server"))]
 pub mod server;
+pub mod sync;
 pub mod testing;
 pub mod thread;
 

@@ -10,6 +10,7 @@ mod pool;
 #[cfg(unix)]
 mod resolve;
 mod server;
+mod sync;
 mod thread;
 mod tree;
 mod waits;

@@ -1,0 +1,103 @@
+//! What `Mutex` and `RwLock` share: taking a parking_lot lock through a [`WaitQueue`].
+//!
+//! The parking_lot lock holds the data and provides the exclusion. It is only ever *tried*, because
+//! a stop could not wake a thread that had parked in it. So parking_lot's process-wide table of
+//! parked threads, which a `fork` can leave locked, is never used.
+
+use std::hint;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::queue::{Access, WaitQueue};
+use crate::error::Error;
+use crate::scope::{self, Token};
+
+/// Most locks are held for less time than it takes to fall asleep, so a thread tries this many more
+/// times before it queues. It never yields, which on a busy core could take it far past its deadline.
+const SPIN_ATTEMPTS: u32 = if cfg!(hardstop_loom) { 0 } else { 4 };
+/// The pause between two attempts, so that they do not keep taking the holder's cache line.
+const SPINS_PER_ATTEMPT: u32 = 32;
+
+/// A parking_lot guard that wakes the queue once it has unlocked.
+pub(super) struct Locked<'a, G> {
+    pub(super) guard: G,
+    /// Fields are dropped in order, so this comes after the unlock.
+    wake: WakeOnDrop<'a>,
+}
+
+struct WakeOnDrop<'a>(&'a WaitQueue);
+
+impl<G> Drop for Locked<'_, G> {
+    #[inline]
+    fn drop(&mut self) {
+        self.wake.0.show_to_loom(Release);
+    }
+}
+
+impl Drop for WakeOnDrop<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.released();
+    }
+}
+
+/// One way to take one lock.
+pub(super) struct LockRequest<'a, F> {
+    pub(super) queue: &'a WaitQueue,
+    pub(super) access: Access,
+    /// parking_lot's `try_lock`, `try_read` or `try_write`.
+    pub(super) try_lock: F,
+}
+
+impl<'a, G, F: Fn() -> Option<G>> LockRequest<'a, F> {
+    /// Takes the lock if that needs no wait.
+    #[inline]
+    pub(super) fn try_lock(&self) -> Option<Locked<'a, G>> {
+        if self.queue.may_overtake(self.access) {
+            self.attempt()
+        } else {
+            None
+        }
+    }
+
+    /// Takes the lock under the current scope.
+    #[inline]
+    pub(super) fn lock(self) -> Result<Locked<'a, G>, Error> {
+        scope::check()?;
+        match self.try_lock() {
+            Some(locked) => Ok(locked),
+            None => self.wait(Token::current),
+        }
+    }
+
+    /// Takes the lock, whatever happens to the current scope.
+    pub(super) fn lock_shielded(self) -> Locked<'a, G> {
+        match self.try_lock() {
+            Some(locked) => locked,
+            None => self.wait(|| None).expect("only a scope fails a wait"),
+        }
+    }
+
+    /// `scope` is a function because it may allocate, which a short wait should not have to.
+    #[cold]
+    fn wait(self, scope: fn() -> Option<Token>) -> Result<Locked<'a, G>, Error> {
+        for _ in 0..SPIN_ATTEMPTS {
+            for _ in 0..SPINS_PER_ATTEMPT {
+                hint::spin_loop();
+            }
+            if let Some(locked) = self.try_lock() {
+                return Ok(locked);
+            }
+        }
+        let has_room = || self.access == Access::Shared;
+        let attempt = || self.attempt();
+        self.queue.acquire(scope(), self.access, attempt, has_room)
+    }
+
+    #[inline]
+    fn attempt(&self) -> Option<Locked<'a, G>> {
+        self.queue.show_to_loom(Acquire);
+        let guard = (self.try_lock)()?;
+        let wake = WakeOnDrop(self.queue);
+        Some(Locked { guard, wake })
+    }
+}
