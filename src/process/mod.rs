@@ -39,7 +39,7 @@ use running::Running;
 
 pub use error::{Error, ErrorKind};
 #[allow(unused_imports)]
-pub(crate) use running::kill_tree;
+pub(crate) use running::{kill_tree, kill_tree_of};
 
 /// Runs `command` to its end and collects its output, like [`Command::output`].
 ///

@@ -136,6 +136,14 @@ pub(crate) fn kill_tree(pid: i32) {
     signal_child(pid, Signal::KILL);
 }
 
+/// Kills a process that other code spawned, and its descendants. It never reaps the process.
+#[allow(dead_code)]
+pub(crate) fn kill_tree_of(root: crate::sys::processes::Identity) {
+    if root.is_running() {
+        Tree::new(Pid::from_raw(root.pid), None, Vec::new()).kill();
+    }
+}
+
 /// Reaches the child even if the table of processes cannot be read.
 fn signal_child(pid: Pid, signal: Signal) -> bool {
     peek(pid).is_some() && kill_process(pid, signal).is_ok()

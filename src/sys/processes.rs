@@ -16,6 +16,7 @@ pub(crate) struct Identity {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Process {
     pub(crate) identity: Identity,
+    pub(crate) parent: i32,
     /// The pids of its parent, its group's leader and its session's leader.
     pub(crate) elders: [i32; 3],
     pub(crate) has_exited: bool,
@@ -131,6 +132,7 @@ mod os {
         let started = field(22)?.parse().ok()?;
         Some(Process {
             identity: Identity { pid, started },
+            parent: elder(4)?,
             elders: [elder(4)?, elder(5)?, elder(6)?],
             // The state is the main thread's, which others may outlive.
             has_exited: matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1"),
@@ -226,6 +228,7 @@ mod os {
             let state = fields.next()?;
             Some(Process {
                 identity: Identity { pid, started: 0 },
+                parent,
                 elders: [parent, group, group],
                 has_exited: state.starts_with('Z'),
                 is_runnable: state.starts_with('R'),
