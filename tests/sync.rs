@@ -175,6 +175,19 @@ fn a_writer_holds_new_readers_back_until_it_gives_up() {
     });
 }
 
+#[test]
+fn a_lock_is_kept_for_a_writer_that_has_waited_for_long() {
+    let lock = RwLock::new("old");
+    thread::scope(|threads| {
+        let reader = lock.read().unwrap();
+        spawn_under(threads, &Token::root(), || *lock.write().unwrap() = "new");
+        eventually(|| lock.try_read().is_none());
+        thread::sleep(2 * MS);
+        drop(reader);
+        assert_eq!(*lock.read().unwrap(), "new");
+    });
+}
+
 /// Calls `wait` while `hogs` threads each hold a guard for nearly all of the time.
 fn gets_past<G, T>(hogs: usize, hog: impl Fn() -> G + Sync, wait: impl Fn() -> Result<T, Error>) {
     let (done, turns) = (AtomicBool::new(false), AtomicUsize::new(0));

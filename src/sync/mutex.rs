@@ -10,7 +10,7 @@ use crate::error::Error;
 /// A mutual exclusion lock whose wait obeys the current scope.
 ///
 /// A running thread may take the lock ahead of those that are asleep, which keeps a busy lock fast.
-/// Nobody starves: once the first waiter has been overtaken for half a millisecond, the lock is kept
+/// Nobody starves: once a waiter has been first in line for half a millisecond, the lock is kept
 /// for it. The lock is not reentrant, so a thread that locks it twice waits until its scope stops.
 ///
 /// ```

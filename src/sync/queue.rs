@@ -30,7 +30,7 @@ use crate::scope::Token;
 
 /// The first waiter is asleep, or about to be.
 const WAKE_ON_RELEASE: usize = 1;
-/// The first waiter has been overtaken for too long, so newcomers must queue.
+/// The first waiter has waited for long enough, so newcomers must queue.
 const RESERVED: usize = 2;
 /// The rest of the state counts the waiters for [`Access::Exclusive`].
 const ONE_EXCLUSIVE: usize = 4;
@@ -54,7 +54,11 @@ pub(super) struct WaitQueue {
     waiters: Mutex<Waiters>,
 }
 
-type Waiters = VecDeque<Arc<Waiter>>;
+struct Waiters {
+    list: VecDeque<Arc<Waiter>>,
+    /// When the first waiter came to the front.
+    first_since: Time,
+}
 
 /// One thread's wait.
 pub(super) struct Waiter {
@@ -94,20 +98,19 @@ impl WaitQueue {
         pub(super) fn new() -> WaitQueue {
             WaitQueue {
                 state: AtomicUsize::new(0),
-                waiters: Mutex::new(VecDeque::new()),
+                waiters: Mutex::new(Waiters { list: VecDeque::new(), first_since: Time::NEVER }),
             }
         }
     }
 
-    /// Whether a thread that has not queued may try to take a lock. A reader never overtakes a
-    /// writer, because readers that overlap would keep the lock from ever being free.
+    /// Whether a thread that has not queued may try to take a lock. A reader overtakes a writer
+    /// only while the first waiter is waking up. If it did so at any time, readers that overlap
+    /// would keep the lock from ever being free.
     #[inline]
     pub(super) fn may_overtake(&self, access: Access) -> bool {
         let state = self.state.load(Relaxed);
-        match access {
-            Access::Exclusive => state & RESERVED == 0,
-            Access::Shared => state & !WAKE_ON_RELEASE == 0,
-        }
+        let writer_is_asleep = state >= ONE_EXCLUSIVE && state & WAKE_ON_RELEASE != 0;
+        state & RESERVED == 0 && (access == Access::Exclusive || !writer_is_asleep)
     }
 
     #[inline]
@@ -131,21 +134,19 @@ impl WaitQueue {
             Access::Shared => 0,
         };
         let waiter = Waiter::new(scope);
-        let mut first_since = None;
         let mut waiters = self.lock();
-        waiters.push_back(waiter.clone());
+        if waiters.list.is_empty() {
+            waiters.first_since = now();
+        }
+        waiters.list.push_back(waiter.clone());
         self.update(|state| state + count);
 
         let result = loop {
-            if Arc::ptr_eq(&waiters[0], &waiter) {
+            if Arc::ptr_eq(&waiters.list[0], &waiter) {
                 waiter.is_woken.store(false, Relaxed);
                 self.update(|state| state | WAKE_ON_RELEASE);
                 if let Some(guard) = try_acquire() {
                     break Ok(guard);
-                }
-                let now = now();
-                if now.since(*first_since.get_or_insert(now)) >= MAX_OVERTAKING {
-                    self.update(|state| state | RESERVED);
                 }
             }
             drop(waiters);
@@ -156,10 +157,11 @@ impl WaitQueue {
             }
         };
 
-        let was_first = remove(&mut waiters, &waiter) == Some(0);
-        if waiters.is_empty() {
+        let was_first = waiters.remove(&waiter) == Some(0);
+        if waiters.list.is_empty() {
             self.update(|_| 0);
         } else if was_first {
+            waiters.first_since = now();
             self.update(|state| (state - count) & !RESERVED);
             if result.is_err() || has_room() {
                 self.wake_first(waiters);
@@ -195,11 +197,13 @@ impl WaitQueue {
     }
 
     fn wake_first(&self, waiters: MutexGuard<'_, Waiters>) {
-        let Some(first) = waiters.front().cloned() else {
+        let Some(first) = waiters.list.front().cloned() else {
             return;
         };
         first.is_woken.store(true, Relaxed);
-        self.update(|state| state & !WAKE_ON_RELEASE);
+        let is_overdue = now().since(waiters.first_since) >= MAX_OVERTAKING;
+        let reserved = if is_overdue { RESERVED } else { 0 };
+        self.update(|state| (state & !WAKE_ON_RELEASE) | reserved);
         drop(waiters);
         first.signal.notify();
     }
@@ -212,7 +216,7 @@ impl WaitQueue {
     ) -> Result<(), Error> {
         let waiter = Waiter::new(scope);
         let mut waiters = self.lock();
-        waiters.push_back(waiter.clone());
+        waiters.list.push_back(waiter.clone());
         self.update(|_| WAKE_ON_RELEASE);
         drop(waiters);
         unlock();
@@ -226,8 +230,8 @@ impl WaitQueue {
             // The notification came before the stop, and nobody else has been given it.
             return Ok(());
         }
-        remove(&mut waiters, &waiter);
-        if waiters.is_empty() {
+        waiters.remove(&waiter);
+        if waiters.list.is_empty() {
             self.update(|_| 0);
         }
         slept
@@ -248,14 +252,14 @@ impl WaitQueue {
         let mut woken = Vec::new();
         let mut waiters = self.lock();
         while woken.len() < limit
-            && let Some(waiter) = waiters.pop_front()
+            && let Some(waiter) = waiters.list.pop_front()
         {
             if waiter.scope.as_ref().is_none_or(Token::is_live) {
                 waiter.is_woken.store(true, Relaxed);
                 woken.push(waiter);
             }
         }
-        if waiters.is_empty() {
+        if waiters.list.is_empty() {
             self.update(|_| 0);
         }
         drop(waiters);
@@ -277,9 +281,9 @@ impl WaitQueue {
     fn lock(&self) -> MutexGuard<'_, Waiters> {
         let mut waiters = self.waiters.lock();
         let is_inherited = |waiter: &Arc<Waiter>| waiter.generation != Generation::current();
-        if waiters.front().is_some_and(is_inherited) {
+        if waiters.list.front().is_some_and(is_inherited) {
             // This is a forked child, where those threads do not exist and would never leave.
-            waiters.clear();
+            waiters.list.clear();
             self.update(|_| 0);
         }
         waiters
@@ -296,11 +300,11 @@ impl WaitQueue {
     }
 }
 
-/// Returns the position that `waiter` had, if it was still queued.
-fn remove(waiters: &mut Waiters, waiter: &Arc<Waiter>) -> Option<usize> {
-    let position = waiters
-        .iter()
-        .position(|other| Arc::ptr_eq(other, waiter))?;
-    waiters.remove(position);
-    Some(position)
+impl Waiters {
+    /// Returns the position that `waiter` had, if it was still queued.
+    fn remove(&mut self, waiter: &Arc<Waiter>) -> Option<usize> {
+        let position = self.list.iter().position(|it| Arc::ptr_eq(it, waiter))?;
+        self.list.remove(position);
+        Some(position)
+    }
 }

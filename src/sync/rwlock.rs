@@ -9,9 +9,10 @@ use crate::error::Error;
 
 /// A reader-writer lock whose waits obey the current scope.
 ///
-/// Neither side starves. Readers and writers wait in one line, and a writer that is in it holds new
-/// readers back, until it has had its turn or has given up. So a thread must not take a second read
-/// lock while it holds one: if a writer came in between, both wait until one of their scopes stops.
+/// Neither side starves. Readers and writers wait in one line, which is as fair as a
+/// [`Mutex`](super::Mutex)'s, and a writer that is asleep in it holds new readers back. So a thread
+/// must not take a second read lock while it holds one: if a writer came in between, both wait until
+/// one of their scopes stops.
 ///
 /// ```
 /// use hardstop::{sync::RwLock, with_timeout};
