@@ -6,7 +6,7 @@ use std::{fs, iter};
 use rustix::process::{Pid, getpgid, getpgrp};
 
 use super::rules::{list, printable};
-use crate::process::kill_tree;
+use crate::process::kill_tree_of;
 use crate::sys::processes::{self, Identity, Process};
 use crate::sys::threads::ThreadId;
 use crate::sys::threads::descriptors::Pipe;
@@ -94,7 +94,7 @@ impl Found {
             return false;
         };
         for process in processes {
-            kill_tree(process.pid);
+            kill_tree_of(process);
         }
         true
     }
@@ -133,10 +133,10 @@ fn possible_descendants() -> Vec<Identity> {
     let table = processes::all();
     let parents: HashMap<i32, i32> = table
         .iter()
-        .map(|it| (it.identity.pid, parent(it)))
+        .map(|it| (it.identity.pid, it.parent))
         .collect();
     let is_descendant = |process: &Process| {
-        let ancestors = iter::successors(Some(parent(process)), |pid| parents.get(pid).copied());
+        let ancestors = iter::successors(Some(process.parent), |pid| parents.get(pid).copied());
         // The table was not read at one moment, so a reused pid could make a circle.
         ancestors.take(table.len()).any(|pid| pid == own_pid())
     };
@@ -180,11 +180,7 @@ fn group_of(pid: i32) -> Option<i32> {
 }
 
 fn is_child(process: &Process) -> bool {
-    parent(process) == own_pid()
-}
-
-fn parent(process: &Process) -> i32 {
-    process.elders[0]
+    process.parent == own_pid()
 }
 
 fn own_pid() -> i32 {
