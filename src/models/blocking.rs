@@ -92,19 +92,3 @@ fn a_job_dispatched_as_the_idle_thread_exits_runs() {
         }
     });
 }
-
-#[cfg(unix)]
-#[test]
-fn a_shared_census_is_never_older_than_the_question() {
-    explore(|| {
-        let rounds = Arc::new(crate::process::census::Rounds::new());
-        let started = Arc::new(AtomicUsize::new(0));
-        let ask = move || {
-            let own = started.fetch_add(1, Relaxed);
-            assert!(*rounds.join(|| started.load(Relaxed)) > own);
-        };
-        let other = spawn(ask.clone());
-        ask();
-        other.join().unwrap();
-    });
-}

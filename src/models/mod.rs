@@ -8,6 +8,8 @@ mod clock;
 mod fetch;
 mod pool;
 #[cfg(unix)]
+mod process;
+#[cfg(unix)]
 mod resolve;
 mod server;
 mod sync;

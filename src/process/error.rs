@@ -1,8 +1,7 @@
 //! Why a program did not run to its end.
 
 use std::error::Error as StdError;
-use std::ffi::OsString;
-use std::process::Command;
+use std::ffi::{OsStr, OsString};
 use std::{fmt, io};
 
 /// Why a program did not run to its end, with what it had written by then.
@@ -33,19 +32,19 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    pub(super) fn new(
-        command: &Command,
-        kind: ErrorKind,
-        stdout: Vec<u8>,
-        stderr: Vec<u8>,
-    ) -> Error {
-        let program = command.get_program().to_owned();
+    pub(super) fn new(program: &OsStr, kind: ErrorKind) -> Error {
         Error(Box::new(Details {
-            program,
+            program: program.to_owned(),
             kind,
-            stdout,
-            stderr,
+            stdout: Vec::new(),
+            stderr: Vec::new(),
         }))
+    }
+
+    pub(super) fn with_output(mut self, stdout: Vec<u8>, stderr: Vec<u8>) -> Error {
+        self.0.stdout = stdout;
+        self.0.stderr = stderr;
+        self
     }
 
     /// What went wrong.
@@ -113,12 +112,13 @@ impl fmt::Debug for Error {
     }
 }
 
+/// The message already includes the cause's, so the chain goes on from the cause's own source.
 impl StdError for Error {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
         match self.kind() {
-            ErrorKind::Stopped(cause) => Some(cause),
+            ErrorKind::Stopped(cause) => cause.source(),
             ErrorKind::TooLarge { .. } => None,
-            ErrorKind::Io(cause) => Some(cause),
+            ErrorKind::Io(cause) => cause.source(),
         }
     }
 }

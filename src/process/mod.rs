@@ -1,45 +1,66 @@
-//! Child processes that end, with all that they started, when the current scope stops.
+//! Child processes that end, with all that they started, when their scope stops.
+//!
+//! [`output`] and [`status`] run a program to its end. [`Runner::spawn`] gives a running [`Child`],
+//! to read, write or join in a pipeline.
 //!
 //! # The process tree
 //!
 //! The child stays in this process's group, as with std. So it can prompt on the terminal, Ctrl-C
-//! and Ctrl-Z reach it, and no signal handler is needed. On a stop, the tree is looked up, frozen so
-//! that it cannot grow, and killed. On Linux a process belongs to it if:
+//! and Ctrl-Z reach it, and no signal handler is needed. On a stop the child is killed first, and
+//! then its descendants. A process that the child did not start is never signalled. When `output` or
+//! `status` sees the child end by itself, nothing is killed.
 //!
-//! - its parent, its group's leader or its session's leader does;
-//! - it has inherited `HARDSTOP_TREE_<pid>`, a variable that is set for the child unless the command
-//!   has cleared its environment; or
-//! - its stdout or stderr is one of the pipes being captured.
+//! | System | Descendants are found by | These survive |
+//! |---|---|---|
+//! | Linux | their parent, their session, and two marks that they inherit | an orphan that has shed both marks and left its parent's session |
+//! | macOS | their parent, session and group, and the variable | an orphan outside those that has cleared or overwritten its environment |
+//! | other Unix | their parent and group | an orphan outside those |
+//! | Windows | a job object, which they cannot leave | |
 //!
-//! That finds daemons that have left the group and lost their parent. Other systems have only the
-//! first rule. A process that this one may not signal, such as one under `sudo`, survives, and is
-//! not waited for. When the child ends by itself, nothing is killed.
+//! The marks are the variable `HARDSTOP_TREE_<pid>`, unless the command has cleared its environment,
+//! and a huge soft value of `RLIMIT_LOCKS` (or of `RLIMIT_RSS`, if that one is in use), which Linux
+//! does not enforce. The limit is what finds daemons such as redis and nginx, which overwrite their
+//! environment. It is set just after the spawn, on the child and whatever it has forked by then, so
+//! a daemon that has been orphaned and has overwritten its environment even earlier is missed.
+//!
+//! Two kinds of process survive everywhere: one that this process may not signal, such as one under
+//! `sudo`, and one that a service started on the child's behalf, as systemd and Docker do.
+//!
+//! # The terminal
+//!
+//! After a kill, the terminal gets back the modes that it had at the spawn, so a password prompt does
+//! not leave echo off. That never turns echo or line editing off. For a [`Child`] that does not share
+//! this process's stdin, raw mode is taken to be this process's own doing, and is left.
+//!
+//! # When this process exits
+//!
+//! A return from `main`, or [`std::process::exit`], first finishes the kills that are due. That takes
+//! a second at most, and cuts a grace to 250 ms. On Unix, a child whose scope is live runs on, as
+//! with std, and so does any child if this process aborts or dies of a signal. On Windows, every tree
+//! that is still being waited for, or has a handle, ends with this process.
 //!
 //! # The command
 //!
-//! Streams that you have configured are respected. std cannot unset a stream, so the ones that
-//! [`output`] fills in stay set: stdin to null, and stdout and stderr to piped. The command can be
-//! run again by `output`, here or in std, or by [`status`], whose child then finds stdin empty.
-//! Set the streams anew before you pass it to std's `spawn` or `status`.
+//! Streams that you have configured are respected. std can neither copy a command nor unset a stream,
+//! so the ones that [`output`] fills in stay set: stdin to null, and stdout and stderr to piped. The
+//! command can be run again by `output`, here or in std, or by [`status`], whose child then finds
+//! stdin empty. Set the streams anew before you pass it to a `spawn`, or to std's `status`.
 
-pub(crate) mod census;
-mod command;
+mod capture;
+mod child;
 mod error;
-mod pauses;
+pub(crate) mod exit;
+pub(crate) mod lifecycle;
 mod pipes;
-mod running;
-mod tree;
+mod runner;
+mod wait;
 
-use std::fmt;
 use std::process::{Command, ExitStatus, Output};
-use std::time::Duration;
 
-use command::Mode;
-use running::Running;
-
+pub use child::Child;
 pub use error::{Error, ErrorKind};
-#[allow(unused_imports)]
-pub(crate) use running::{kill_tree, kill_tree_of};
+pub use pipes::{ChildStderr, ChildStdin, ChildStdout};
+pub use runner::Runner;
 
 /// Runs `command` to its end and collects its output, like [`Command::output`].
 ///
@@ -79,6 +100,7 @@ pub fn output(command: &mut Command) -> Result<Output, Error> {
 /// use hardstop::{process, with_timeout};
 /// use std::{process::Command, time::Duration};
 ///
+/// # if cfg!(windows) { return Ok(()); }
 /// let run = || process::status(&mut Command::new("true"));
 /// assert!(with_timeout(Duration::from_secs(60), run)?.success());
 /// # Ok::<(), process::Error>(())
@@ -87,103 +109,12 @@ pub fn status(command: &mut Command) -> Result<ExitStatus, Error> {
     Runner::new().status(command)
 }
 
-/// [`output`] and [`status`], with options.
-///
-/// ```
-/// use hardstop::process::{self, Runner};
-/// use std::{process::Command, time::Duration};
-///
-/// let runner = Runner::new().stdin("b\na\n").grace(Duration::from_secs(2));
-/// assert_eq!(runner.output(&mut Command::new("sort"))?.stdout, b"a\nb\n");
-/// # Ok::<(), process::Error>(())
-/// ```
-#[derive(Clone)]
-#[must_use]
-pub struct Runner {
-    grace: Duration,
-    stdin: Option<Vec<u8>>,
-    max_output: usize,
-}
-
-impl Runner {
-    /// The defaults: no grace, no input, and 256 MiB of output.
-    pub fn new() -> Runner {
-        Runner {
-            grace: Duration::ZERO,
-            stdin: None,
-            max_output: 256 << 20,
-        }
-    }
-
-    /// On a stop, sends the tree `SIGTERM`, and gives it this long to exit before `SIGKILL`.
-    ///
-    /// The grace comes after the deadline, and output is still collected during it. The result is an
-    /// error even if the child then exits cleanly.
-    pub fn grace(mut self, grace: Duration) -> Runner {
-        self.grace = grace;
-        self
-    }
-
-    /// Feeds the child these bytes and then end of file, in place of the command's own stdin. The
-    /// child need not read them all.
-    pub fn stdin(mut self, bytes: impl Into<Vec<u8>>) -> Runner {
-        self.stdin = Some(bytes.into());
-        self
-    }
-
-    /// The most bytes to collect, of stdout and stderr together. One more ends the tree as a stop
-    /// would, with [`ErrorKind::TooLarge`].
-    pub fn max_output(mut self, bytes: usize) -> Runner {
-        self.max_output = bytes;
-        self
-    }
-
-    /// Like [`output`].
-    ///
-    /// # Errors
-    ///
-    /// As for [`output`].
-    pub fn output(&self, command: &mut Command) -> Result<Output, Error> {
-        self.run(command, Mode::Capture)
-    }
-
-    /// Like [`status`].
-    ///
-    /// # Errors
-    ///
-    /// As for [`status`].
-    pub fn status(&self, command: &mut Command) -> Result<ExitStatus, Error> {
-        self.run(command, Mode::Share).map(|output| output.status)
-    }
-
-    fn run(&self, command: &mut Command, mode: Mode) -> Result<Output, Error> {
-        let (outcome, [stdout, stderr]) = match Running::start(self, command, mode) {
-            Ok(running) => running.finish(self.grace),
-            Err(error) => (Err(error.into()), Default::default()),
-        };
-        match outcome {
-            Ok(status) => Ok(Output {
-                status,
-                stdout,
-                stderr,
-            }),
-            Err(kind) => Err(Error::new(command, kind, stdout, stderr)),
-        }
-    }
-}
-
-impl Default for Runner {
-    fn default() -> Runner {
-        Runner::new()
-    }
-}
-
-impl fmt::Debug for Runner {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Runner")
-            .field("grace", &self.grace)
-            .field("stdin_bytes", &self.stdin.as_ref().map(Vec::len))
-            .field("max_output", &self.max_output)
-            .finish()
+/// Kills a process that other code spawned, and its descendants. It never reaps the process.
+#[cfg(target_os = "linux")]
+pub(crate) fn kill_tree_of(root: crate::sys::processes::Identity) {
+    let adopt = || Ok((crate::sys::child::adopt(root), ()));
+    // As a lifecycle, the kill is finished even if this process exits in the middle of it.
+    if let Ok((tree, ())) = lifecycle::Lifecycle::start(None, Default::default(), false, adopt) {
+        tree.finish();
     }
 }

@@ -1,167 +1,217 @@
-//! Feeds a child's stdin and drains its stdout and stderr, all at once and on the calling thread.
+//! The pipes of a running child.
 
-use std::io::{self, PipeReader, PipeWriter};
-use std::mem;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::process::Child;
+use std::fmt;
+use std::io::{self, Read, Write};
+use std::process::Stdio;
+use std::sync::Arc;
 
-use rustix::buffer::spare_capacity;
-use rustix::event::PollFlags;
-use rustix::io::{Errno, retry_on_intr};
+use super::lifecycle::Lifecycle;
+use super::wait::{Waiter, would_block};
+use crate::error::Error;
+use crate::primitives::{self, Time};
+use crate::scope::check;
+use crate::sys::child::{PipeReader, PipeWriter, Poller};
 
-use crate::io::wait::Waiter;
-use crate::primitives::Time;
-
-/// What a pipe holds on Linux by default.
-const CHUNK: usize = 64 << 10;
-/// Small, since most programs say little and the caller keeps the buffer.
-const FIRST_READ: usize = 256;
-
-pub(super) struct Pipes<'a> {
-    stdin: Option<Input<'a>>,
-    /// stdout and stderr, each until its end.
-    outputs: [Option<OwnedFd>; 2],
-    captured: [Vec<u8>; 2],
-    room: usize,
-    overflowed: bool,
+/// Writes to a [`Child`](super::Child)'s stdin. Dropping it gives the child end of file.
+///
+/// A write obeys the current scope. If the child has been killed by a stop, it fails with that stop,
+/// and if the child has closed its stdin, with `BrokenPipe`. It never raises `SIGPIPE`.
+pub struct ChildStdin {
+    /// It is dropped before the pipe.
+    lifecycle: SignalIfStopped,
+    pipe: PipeWriter,
 }
 
-/// A pipe with the bytes that have yet to go through it.
-pub(super) struct Input<'a> {
-    writer: PipeWriter,
-    /// Kept open, or a child that left its input unread would raise `SIGPIPE` in this process.
-    reader: PipeReader,
-    unsent: &'a [u8],
-}
+/// A writer that a stop has cut short drops its pipe. The child must get its signal before that end
+/// of file, or it could act on half of its input.
+struct SignalIfStopped(Arc<Lifecycle>);
 
-impl<'a> Input<'a> {
-    pub(super) fn new(unsent: &'a [u8]) -> io::Result<Input<'a>> {
-        let (reader, writer) = io::pipe()?;
-        // Nobody else has this end, so its flags are ours to set.
-        rustix::io::ioctl_fionbio(&writer, true)?;
-        Ok(Input {
-            writer,
-            reader,
-            unsent,
-        })
-    }
-
-    pub(super) fn childs_end(&self) -> io::Result<PipeReader> {
-        self.reader.try_clone()
+impl Drop for SignalIfStopped {
+    fn drop(&mut self) {
+        if self.0.is_ours() {
+            self.0.signal_if_stopped();
+        }
     }
 }
 
-impl<'a> Pipes<'a> {
-    pub(super) fn new(child: &mut Child, stdin: Option<Input<'a>>, max_output: usize) -> Pipes<'a> {
-        // If the command itself asked for a pipe, nobody can write to it.
-        drop(child.stdin.take());
-        let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
-        Pipes {
-            stdin,
-            outputs: [stdout.map(OwnedFd::from), stderr.map(OwnedFd::from)],
-            captured: Default::default(),
-            room: max_output,
-            overflowed: false,
+/// Reads a [`Child`](super::Child)'s stdout.
+///
+/// A read obeys the current scope, and one that is stopped has taken no byte. If the child is killed
+/// because its own scope stopped or its handle was dropped, reads give the bytes that had arrived,
+/// and then that stop as an error in place of end of file.
+pub struct ChildStdout(pub(super) Output);
+
+/// Reads a [`Child`](super::Child)'s stderr, as [`ChildStdout`] reads its stdout.
+pub struct ChildStderr(pub(super) Output);
+
+pub(super) struct Output {
+    pub(super) pipe: PipeReader,
+    lifecycle: Arc<Lifecycle>,
+    /// Whether the child has closed it in good order.
+    is_complete: bool,
+    /// How much is left of what the pipe held when a read first found both scopes stopped.
+    backlog: Option<usize>,
+}
+
+impl Output {
+    pub(super) fn new(pipe: PipeReader, lifecycle: &Arc<Lifecycle>) -> Output {
+        Output {
+            pipe,
+            lifecycle: lifecycle.clone(),
+            is_complete: false,
+            backlog: None,
         }
     }
 
-    pub(super) fn has_open_output(&self) -> bool {
-        self.outputs.iter().any(Option::is_some)
-    }
-
-    pub(super) fn has_overflowed(&self) -> bool {
-        self.overflowed
-    }
-
-    pub(super) fn output_inodes(&self) -> Vec<u64> {
-        let outputs = self.outputs.iter().flatten();
-        let stats = outputs.filter_map(|pipe| rustix::fs::fstat(pipe).ok());
-        stats.map(|stat| stat.st_ino as _).collect()
-    }
-
-    /// Waits until a pipe is ready, `also` is readable or `until` has passed, and moves what it can.
-    pub(super) fn pump(
-        &mut self,
-        waiter: &Waiter,
-        also: Option<BorrowedFd<'_>>,
-        until: Time,
-    ) -> io::Result<()> {
-        let outputs = self.outputs.iter().flatten();
-        let sources: Vec<_> = (outputs.map(|pipe| (pipe.as_fd(), PollFlags::IN)))
-            .chain(
-                self.stdin
-                    .iter()
-                    .map(|it| (it.writer.as_fd(), PollFlags::OUT)),
-            )
-            .chain(also.map(|fd| (fd, PollFlags::IN)))
-            .collect();
-        let mut ready = waiter.wait(&sources, until)?.into_iter();
-        for stream in 0..self.outputs.len() {
-            if self.outputs[stream].is_some() && ready.next() == Some(true) {
-                self.read(stream)?;
-            }
-        }
-        if self.stdin.is_some() && ready.next() == Some(true) {
-            self.write()?;
-        }
-        Ok(())
-    }
-
-    /// Takes what the pipes hold now, and no more: a writer may have survived.
-    pub(super) fn drain(&mut self) {
-        for stream in 0..self.outputs.len() {
-            let held = self.outputs[stream]
-                .as_ref()
-                .map(rustix::io::ioctl_fionread);
-            let mut left = held.and_then(Result::ok).unwrap_or(0);
-            while left > 0
-                && let Ok(length @ 1..) = self.read(stream)
-            {
-                left = left.saturating_sub(length as u64);
-            }
-        }
-    }
-
-    pub(super) fn take_captured(&mut self) -> [Vec<u8>; 2] {
-        mem::take(&mut self.captured)
-    }
-
-    fn read(&mut self, stream: usize) -> io::Result<usize> {
-        let Some(pipe) = &self.outputs[stream] else {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if buffer.is_empty() || self.is_complete {
+            check()?;
             return Ok(0);
-        };
-        let captured = &mut self.captured[stream];
-        let before = captured.len();
-        // Past the limit, bytes are read only to keep the child from blocking during its grace.
-        let wanted = if self.room == 0 {
-            CHUNK
-        } else {
-            before.clamp(FIRST_READ, CHUNK)
-        };
-        captured.try_reserve(wanted).map_err(|_| Errno::NOMEM)?;
-        let length = retry_on_intr(|| rustix::io::read(pipe, spare_capacity(captured)))?;
-        let kept = length.min(self.room);
-        captured.truncate(before + kept);
-        self.room -= kept;
-        self.overflowed |= kept < length;
-        if length == 0 {
-            self.outputs[stream] = None;
         }
-        Ok(length)
+        match self.read_or_wait(buffer) {
+            Ok(0) => {
+                self.lifecycle.check_not_cut()?;
+                self.is_complete = true;
+                Ok(0)
+            }
+            Err(stop) if check().is_err() && self.lifecycle.check_scope().is_err() => {
+                self.read_backlog(buffer).ok_or(stop)
+            }
+            result => result,
+        }
     }
 
-    fn write(&mut self) -> io::Result<()> {
-        let Some(input) = &mut self.stdin else {
+    fn read_or_wait(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut ending = Ok(());
+        loop {
+            check()?;
+            let result = self.pipe.try_read(buffer);
+            if !would_block(&result) {
+                return result;
+            }
+            // The tree was over before that read, so what still holds the pipe is out of our reach.
+            ending?;
+            let waiter = Waiter::new()?;
+            ending = self.lifecycle.wake_when_over(waiter.poller());
+            if ending.is_ok() {
+                waiter.wait(&[&self.pipe], None, Time::NEVER)?;
+            }
+        }
+    }
+
+    /// The child is going, so there may be no later chance to read what it had written. Later bytes
+    /// are left, or a child that keeps writing would keep the caller in a scope that has stopped.
+    fn read_backlog(&mut self, buffer: &mut [u8]) -> Option<usize> {
+        let backlog = self.backlog.get_or_insert_with(|| self.pipe.available());
+        let wanted = buffer.len().min(*backlog);
+        let length = self.pipe.try_read(&mut buffer[..wanted]).ok()?;
+        *backlog -= length;
+        (length > 0).then_some(length)
+    }
+}
+
+impl ChildStdin {
+    pub(super) fn new(pipe: PipeWriter, lifecycle: &Arc<Lifecycle>) -> ChildStdin {
+        let lifecycle = SignalIfStopped(lifecycle.clone());
+        ChildStdin { pipe, lifecycle }
+    }
+
+    /// Sends `input` and then end of file. What the pipe has no room for is left to a thread.
+    pub(super) fn feed(self, input: &Arc<Vec<u8>>) -> io::Result<()> {
+        let sent = self.pipe.try_write(input).unwrap_or(0);
+        if sent == input.len() {
             return Ok(());
-        };
-        match rustix::io::write(&input.writer, input.unsent) {
-            Ok(length) => input.unsent = &input.unsent[length..],
-            Err(Errno::AGAIN | Errno::INTR) => {}
-            Err(error) => return Err(error.into()),
         }
-        if input.unsent.is_empty() {
-            self.stdin = None;
+        let (input, poller) = (input.clone(), Arc::new(Poller::new()?));
+        let feed_rest = move || self.feed_rest(&input[sent..], &poller);
+        primitives::spawn("hardstop-stdin", None, feed_rest)
+    }
+
+    /// A stop does not end this, but the kill that follows does. If the pipe were closed first, the
+    /// child could act on half of its input.
+    fn feed_rest(&self, mut unsent: &[u8], poller: &Arc<Poller>) {
+        let _ = self.lifecycle.0.wake_when_over(poller);
+        while !unsent.is_empty() && !self.lifecycle.0.is_over() {
+            match poller.write(&self.pipe, unsent, None) {
+                Ok(length) => unsent = &unsent[length..],
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return,
+                Err(error) => {
+                    let reason = format!("the child's input could not be written: {error}");
+                    return self.lifecycle.0.end(Error::cancelled(Some(reason.into())));
+                }
+            }
         }
+    }
+}
+
+impl Write for ChildStdin {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        check()?;
+        let mut result = self.pipe.try_write(bytes);
+        while would_block(&result) {
+            let waiter = Waiter::new()?;
+            self.lifecycle.0.wake_when_over(waiter.poller())?;
+            result = waiter.write(&self.pipe, bytes);
+        }
+        if matches!(&result, Err(error) if error.kind() == io::ErrorKind::BrokenPipe) {
+            self.lifecycle.0.check_not_cut()?;
+        }
+        result
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+impl Read for ChildStdout {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+}
+
+impl Read for ChildStderr {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+}
+
+/// Makes the child's stdin another command's output.
+impl From<ChildStdin> for Stdio {
+    fn from(stdin: ChildStdin) -> Stdio {
+        stdin.pipe.into_stdio()
+    }
+}
+
+/// Makes the child's stdout another command's input.
+impl From<ChildStdout> for Stdio {
+    fn from(stdout: ChildStdout) -> Stdio {
+        stdout.0.pipe.into_stdio()
+    }
+}
+
+/// Makes the child's stderr another command's input.
+impl From<ChildStderr> for Stdio {
+    fn from(stderr: ChildStderr) -> Stdio {
+        stderr.0.pipe.into_stdio()
+    }
+}
+
+impl fmt::Debug for ChildStdin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ChildStdin").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for ChildStdout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ChildStdout").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for ChildStderr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ChildStderr").finish_non_exhaustive()
     }
 }

@@ -4,6 +4,8 @@
 
 #[cfg(unix)]
 pub(crate) mod bell;
+#[cfg(unix)]
+pub(crate) mod child;
 pub(crate) mod fork;
 #[cfg(unix)]
 pub(crate) mod nowait;

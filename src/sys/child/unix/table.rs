@@ -1,0 +1,155 @@
+//! Reads as little of the table of processes as a search needs.
+//!
+//! Linux gives out pids in ascending order. So the processes that have started since some recent
+//! moment are among a few known numbers, and only those need to be read. That serves a young child,
+//! whose descendants are all recent. It also lets the trees that one deadline ends share one reading
+//! of the whole table, each adding what is newer: with a reading each, the work would grow as the
+//! square of their number.
+
+use std::sync::Arc;
+
+use crate::primitives::{Global, Mutex};
+use crate::sys::processes::{self, Process};
+
+pub(super) use cursor::Cursor;
+
+static LATEST: Global<Mutex<Option<Arc<Reading>>>> = Global::new(Mutex::default);
+
+pub(super) struct Reading {
+    pub(super) processes: Vec<Process>,
+    /// Leads to the processes that may have started too late to be listed here.
+    pub(super) newer: Option<Cursor>,
+}
+
+/// The whole table, as of a moment that is recent enough for [`Reading::newer`] to bring it up to
+/// date. Where there are no cursors, it is always read anew.
+pub(super) fn whole() -> Arc<Reading> {
+    let latest = LATEST.get();
+    // The lock is held while the table is read, so that those who ask meanwhile share the result.
+    let mut latest = latest.lock();
+    let is_usable = |reading: &Reading| reading.newer.is_some_and(Cursor::is_usable);
+    if let Some(reading) = latest.as_ref().filter(|reading| is_usable(reading)) {
+        return reading.clone();
+    }
+    let cursor = Cursor::now();
+    let processes = processes::all();
+    let newer = cursor.map(Cursor::after_reading);
+    let reading = Arc::new(Reading { processes, newer });
+    *latest = newer.map(|_| reading.clone());
+    reading
+}
+
+#[cfg(target_os = "linux")]
+mod cursor {
+    use std::sync::LazyLock;
+    use std::time::Duration;
+
+    use super::Reading;
+    use crate::primitives::{Time, now};
+    use crate::sys::processes;
+
+    /// Past this many new pids, the whole table is likely to be the shorter read.
+    const MOST_NEW_PIDS: i32 = 1024;
+    /// A pid is given out a moment before `/proc` shows it, so a reading may lack its last few.
+    const UNFINISHED_FORKS: i32 = 16;
+    /// Every fork and exit takes one lock in the kernel, so no machine uses pids up faster.
+    const TIME_PER_PID: Duration = Duration::from_micros(3);
+
+    /// Within this time, the pids cannot go all the way round.
+    static LIFETIME: LazyLock<Duration> =
+        LazyLock::new(|| TIME_PER_PID * processes::pid_max().unwrap_or(0).cast_unsigned());
+
+    /// A place in the sequence of pids.
+    #[derive(Clone, Copy)]
+    pub(in super::super) struct Cursor {
+        last_pid: i32,
+        at: Time,
+    }
+
+    impl Cursor {
+        /// The place of a child whose spawn began at `at`.
+        pub(in super::super) fn of_child(pid: i32, at: Time) -> Option<Cursor> {
+            Some(Cursor { last_pid: pid, at })
+        }
+
+        pub(super) fn now() -> Option<Cursor> {
+            Cursor::of_child(processes::last_pid()?, now())
+        }
+
+        pub(super) fn after_reading(self) -> Cursor {
+            Cursor {
+                last_pid: (self.last_pid - UNFINISHED_FORKS).max(0),
+                at: now(),
+            }
+        }
+
+        pub(super) fn is_usable(self) -> bool {
+            self.advanced().is_some()
+        }
+
+        /// The processes that have started since. `None` if only the whole table can tell.
+        pub(in super::super) fn read(self) -> Option<Reading> {
+            let newer = self.advanced()?;
+            let pids = self.last_pid + 1..=newer.last_pid;
+            Some(Reading {
+                processes: pids.filter_map(processes::find).collect(),
+                newer: Some(newer),
+            })
+        }
+
+        /// Like `read`, but where that fails it settles for the processes with a higher pid.
+        pub(in super::super) fn read_or_guess(self) -> Reading {
+            self.read().unwrap_or_else(|| {
+                let higher = processes::pids()
+                    .into_iter()
+                    .filter(|&pid| pid > self.last_pid);
+                Reading {
+                    processes: higher.filter_map(processes::find).collect(),
+                    newer: None,
+                }
+            })
+        }
+
+        fn advanced(self) -> Option<Cursor> {
+            let newer = Cursor::now()?;
+            let is_near = (0..=MOST_NEW_PIDS).contains(&(newer.last_pid - self.last_pid));
+            (is_near && newer.at.since(self.at) < *LIFETIME).then_some(newer)
+        }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod cursor {
+    use super::Reading;
+    use crate::primitives::Time;
+
+    /// Other systems do not say which pid they gave out last.
+    #[derive(Clone, Copy)]
+    pub(in super::super) enum Cursor {}
+
+    impl Cursor {
+        pub(in super::super) fn of_child(_: i32, _: Time) -> Option<Cursor> {
+            None
+        }
+
+        pub(super) fn now() -> Option<Cursor> {
+            None
+        }
+
+        pub(super) fn after_reading(self) -> Cursor {
+            self
+        }
+
+        pub(super) fn is_usable(self) -> bool {
+            match self {}
+        }
+
+        pub(in super::super) fn read(self) -> Option<Reading> {
+            match self {}
+        }
+
+        pub(in super::super) fn read_or_guess(self) -> Reading {
+            match self {}
+        }
+    }
+}

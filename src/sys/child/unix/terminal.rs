@@ -1,0 +1,78 @@
+//! Puts back the terminal's modes, which a killed program had no chance to do.
+//!
+//! The system does not record who changed a mode, so this errs on the side of a usable terminal.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::fs::{Mode, OFlags, open};
+use rustix::process::getpgrp;
+use rustix::stdio::{stderr, stdin, stdout};
+use rustix::termios::{
+    LocalModes, OptionalActions, Termios, isatty, tcgetattr, tcgetpgrp, tcsetattr,
+};
+
+use crate::sys::child::Role;
+
+pub(super) struct Modes {
+    saved: Termios,
+    role: Role,
+}
+
+impl Modes {
+    /// `None` if this process has no terminal.
+    pub(super) fn save(role: Role) -> Option<Modes> {
+        let saved = with_terminal(|terminal| tcgetattr(terminal).ok())?;
+        Some(Modes { saved, role })
+    }
+
+    /// For processes whose start we did not see. If the terminal is as a password prompt leaves it,
+    /// and one of them has it open for input, gives the modes with echo on.
+    #[cfg(target_os = "linux")]
+    pub(super) fn before_prompt_by(members: &[crate::sys::processes::Process]) -> Option<Modes> {
+        use crate::sys::processes::open_files;
+
+        let mut modes = Modes::save(Role::Background)?;
+        let local = &mut modes.saved.local_modes;
+        if !local.contains(LocalModes::ICANON) || local.contains(LocalModes::ECHO) {
+            return None;
+        }
+        local.insert(LocalModes::ECHO);
+        let own_stdin = std::fs::read_link("/proc/self/fd/0").ok();
+        let own_stdin = own_stdin.filter(|_| isatty(stdin()));
+        let mut files = members.iter().flat_map(|it| open_files(it.identity.pid));
+        let is_prompting = files
+            .any(|(fd, path)| path.as_os_str() == "/dev/tty" || fd == 0 && Some(path) == own_stdin);
+        is_prompting.then_some(modes)
+    }
+
+    pub(super) fn restore(&self) {
+        with_terminal(|terminal| {
+            // A background job that sets the modes is stopped by `SIGTTOU`, and they are not its own.
+            let is_in_background = tcgetpgrp(terminal).is_ok_and(|group| group != getpgrp());
+            if is_in_background || !self.should_replace(tcgetattr(terminal).ok()?.local_modes) {
+                return None;
+            }
+            tcsetattr(terminal, OptionalActions::Now, &self.saved).ok()
+        });
+    }
+
+    fn should_replace(&self, current: LocalModes) -> bool {
+        let usual = LocalModes::ECHO | LocalModes::ICANON;
+        // The child began during somebody else's prompt or full-screen session, which has ended.
+        let would_take_away = !self.saved.local_modes.contains(current & usual);
+        // A full-screen program with a child in the background has most likely done this itself.
+        let is_own_raw_mode =
+            self.role == Role::Background && !current.contains(LocalModes::ICANON);
+        !would_take_away && !is_own_raw_mode
+    }
+}
+
+/// Calls `work` with the controlling terminal, or else with a standard stream that is a terminal.
+fn with_terminal<T>(work: impl FnOnce(BorrowedFd<'_>) -> Option<T>) -> Option<T> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    if let Ok(terminal) = open("/dev/tty", flags, Mode::empty()) {
+        return work(terminal.as_fd());
+    }
+    let streams = [stdin(), stdout(), stderr()];
+    work(streams.into_iter().find(|stream| isatty(stream))?)
+}
