@@ -5,6 +5,7 @@
 //! crossbeam's channels are woken by the stop. std's cannot be, so a receive under a token, and a
 //! send to a full `sync_channel` in any scope, look again every 5 ms.
 
+use std::error::Error as StdError;
 use std::fmt;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -71,26 +72,47 @@ pub fn send<T>(sender: &impl Sender<T>, value: T) -> Result<(), SendError<T>> {
 }
 
 /// Why [`recv`] gave no message.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RecvError {
     /// The scope stopped.
-    #[error("receiving was stopped: {0}")]
-    Stopped(#[from] Error),
+    Stopped(Error),
     /// The channel is empty, and every sender is gone.
-    #[error("the channel is empty and has no sender")]
     Disconnected,
 }
 
+impl From<Error> for RecvError {
+    fn from(cause: Error) -> RecvError {
+        RecvError::Stopped(cause)
+    }
+}
+
+impl fmt::Display for RecvError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            RecvError::Stopped(cause) => write!(f, "receiving was stopped: {cause}"),
+            RecvError::Disconnected => f.write_str("the channel is empty and has no sender"),
+        }
+    }
+}
+
+/// The message has the cause in it, so the chain skips that. [`Error::find`] still gives it.
+impl StdError for RecvError {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        match self {
+            RecvError::Stopped(cause) => cause.source(),
+            RecvError::Disconnected => None,
+        }
+    }
+}
+
 /// Why [`send`] did not send, with the value.
-#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SendError<T> {
     /// The scope stopped.
-    #[error("sending was stopped: {1}")]
-    Stopped(T, #[source] Error),
+    Stopped(T, Error),
     /// Every receiver is gone.
-    #[error("the channel has no receiver")]
     Disconnected(T),
 }
 
@@ -109,6 +131,25 @@ impl<T> fmt::Debug for SendError<T> {
         match self {
             SendError::Stopped(_, cause) => write!(f, "Stopped(.., {cause:?})"),
             SendError::Disconnected(_) => f.write_str("Disconnected(..)"),
+        }
+    }
+}
+
+impl<T> fmt::Display for SendError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            SendError::Stopped(_, cause) => write!(f, "sending was stopped: {cause}"),
+            SendError::Disconnected(_) => f.write_str("the channel has no receiver"),
+        }
+    }
+}
+
+/// The message has the cause in it, so the chain skips that. [`Error::find`] still gives it.
+impl<T> StdError for SendError<T> {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        match self {
+            SendError::Stopped(_, cause) => cause.source(),
+            SendError::Disconnected(_) => None,
         }
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use crossbeam_channel::bounded;
 use hardstop::channel::{Receiver, RecvError, SendError, Sender, recv, send};
 use hardstop::testing::Clock;
-use hardstop::{Token, with_timeout};
+use hardstop::{Token, check, with_timeout};
 use support::*;
 
 /// Blocks `call` and stops it by a deadline, by a cancel, and by a manual clock.
@@ -70,6 +70,23 @@ fn hands_back<R>((sender, receiver): (impl Sender<u32>, R)) {
 fn a_send_that_finds_no_room_or_no_receiver_hands_its_value_back() {
     hands_back(bounded(0));
     hands_back(mpsc::sync_channel(0));
+}
+
+#[test]
+fn an_error_says_why_and_its_chain_does_not_say_so_again() {
+    fn says_why_once(error: &(dyn std::error::Error + 'static)) {
+        let chain = std::iter::successors(Some(error), |error| error.source());
+        let report: String = chain.map(ToString::to_string).collect();
+        assert!(error.to_string().contains("the user left"), "{error}");
+        assert_eq!(report.matches("the user left").count(), 1, "{report}");
+        assert_eq!(hardstop::Error::find(error), check().err().as_ref());
+    }
+    let ((sender, receiver), token) = (bounded(1), Token::root());
+    token.cancel_with("the user left");
+    token.run(|| {
+        says_why_once(&send(&sender, 1).unwrap_err());
+        says_why_once(&recv(&receiver).unwrap_err());
+    });
 }
 
 fn delivers_once((sender, receiver): (impl Sender<u64> + Send, impl Receiver<u64>)) {
