@@ -175,6 +175,9 @@ impl WaitQueue {
     /// Call this straight after the atomic read-modify-write that has freed the resource.
     #[inline]
     pub(super) fn released(&self) {
+        if model_is_failing() {
+            return;
+        }
         // By invariant 1, the state must not be read before the release is visible.
         let is_x86 = cfg!(any(target_arch = "x86", target_arch = "x86_64"));
         let state = if is_x86 && !cfg!(any(hardstop_loom, miri)) {
@@ -273,7 +276,7 @@ impl WaitQueue {
     /// loom switches threads only on the way into its own calls, so the two are one step to it.
     #[inline]
     pub(super) fn show_to_loom(&self, ordering: Ordering) {
-        if cfg!(hardstop_loom) {
+        if cfg!(hardstop_loom) && !model_is_failing() {
             self.state.fetch_or(0, ordering);
         }
     }
@@ -298,6 +301,13 @@ impl WaitQueue {
             self.state.swap(new, AcqRel);
         }
     }
+}
+
+/// Whether a loom model is unwinding. Its guards must not call loom then: it may switch threads and
+/// finish the unwinding outside the model, which turns the failure into an abort.
+#[inline]
+pub(super) fn model_is_failing() -> bool {
+    cfg!(hardstop_loom) && std::thread::panicking()
 }
 
 impl Waiters {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::{fmt, mem};
 
-use super::queue::{Access, WaitQueue};
+use super::queue::{Access, WaitQueue, model_is_failing};
 use crate::error::Error;
 use crate::primitives::atomic::AtomicUsize;
 use crate::scope::{self, Token};
@@ -139,8 +139,10 @@ impl Semaphore {
 
     #[inline]
     fn release(&self) {
-        self.free.fetch_add(1, Release);
-        self.queue.released();
+        if !model_is_failing() {
+            self.free.fetch_add(1, Release);
+            self.queue.released();
+        }
     }
 }
 
