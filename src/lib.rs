@@ -70,9 +70,7 @@ pub mod channel;
 pub mod client;
 #[cfg(all(unix, feature = "fetch"))]
 pub mod fetch;
-#[cfg(unix)]
 pub mod io;
-#[cfg(unix)]
 pub mod net;
 #[cfg(unix)]
 pub mod process;

@@ -3,20 +3,24 @@
 //! A stop here fails the call and nothing else. No byte is lost, the descriptor stays usable, and
 //! its flags are never changed, so other processes that share it are not affected.
 //! [`Error::find`](crate::Error::find) gives the stop behind an error.
+//!
+//! Windows can tell readiness only of sockets, so there the two waits take a socket, and there is no
+//! `Stoppable`.
 
+#[cfg(unix)]
 mod stoppable;
 pub(crate) mod wait;
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 
-use rustix::event::{PollFd, PollFlags};
-use rustix::io::Errno;
+use rustix::event::PollFlags;
+use rustix::fd::{AsFd, BorrowedFd};
 
 use crate::primitives::{Time, now};
 use crate::scope;
-use wait::Waiter;
+use crate::sys::socket::AsDescriptor;
 
+#[cfg(unix)]
 pub use stoppable::Stoppable;
 
 /// Waits until `source` has something to read, has reached its end, or has failed.
@@ -41,13 +45,13 @@ pub use stoppable::Stoppable;
 /// assert_eq!(socket.recv(&mut [0; 16])?, 4);
 /// # Ok::<(), io::Error>(())
 /// ```
-pub fn wait_readable(source: &impl AsFd) -> io::Result<()> {
-    wait_for(source.as_fd(), PollFlags::IN)
+pub fn wait_readable(source: &impl AsDescriptor) -> io::Result<()> {
+    wait_for(AsFd::as_fd(source), PollFlags::IN)
 }
 
 /// Waits until `sink` has room for a write, or has failed.
 ///
-/// A blocking write of more than there is room for still blocks; a write through [`Stoppable`] does
+/// A blocking write of more than there is room for still blocks; a write through `Stoppable` does
 /// not.
 ///
 /// # Errors
@@ -55,23 +59,25 @@ pub fn wait_readable(source: &impl AsFd) -> io::Result<()> {
 /// As for [`wait_readable`].
 ///
 /// ```
-/// let (_reader, writer) = std::io::pipe()?;
-/// hardstop::io::wait_writable(&writer)?;
+/// let socket = std::net::UdpSocket::bind("127.0.0.1:0")?;
+/// hardstop::io::wait_writable(&socket)?;
 /// # Ok::<(), std::io::Error>(())
 /// ```
-pub fn wait_writable(sink: &impl AsFd) -> io::Result<()> {
-    wait_for(sink.as_fd(), PollFlags::OUT)
+pub fn wait_writable(sink: &impl AsDescriptor) -> io::Result<()> {
+    wait_for(AsFd::as_fd(sink), PollFlags::OUT)
 }
 
-fn wait_for(fd: BorrowedFd<'_>, direction: PollFlags) -> io::Result<()> {
-    retry(fd, direction, || require_ready(fd, direction))
+fn wait_for(fd: BorrowedFd<'_>, interest: PollFlags) -> io::Result<()> {
+    scope::check()?;
+    wait::for_any(&[(fd, interest)], Time::NEVER).map(drop)
 }
 
 /// Fails with `WouldBlock` unless `fd` is ready now.
-pub(crate) fn require_ready(fd: BorrowedFd<'_>, direction: PollFlags) -> io::Result<()> {
-    match wait::poll(&mut [PollFd::new(&fd, direction)], now())? {
-        true => Ok(()),
-        false => Err(Errno::AGAIN.into()),
+pub(crate) fn require_ready(fd: BorrowedFd<'_>, interest: PollFlags) -> io::Result<()> {
+    if wait::poll(&[(fd, interest)], now())?[0] {
+        Ok(())
+    } else {
+        Err(io::ErrorKind::WouldBlock.into())
     }
 }
 
@@ -79,23 +85,22 @@ pub(crate) fn require_ready(fd: BorrowedFd<'_>, direction: PollFlags) -> io::Res
 #[inline]
 pub(crate) fn retry<T>(
     fd: BorrowedFd<'_>,
-    direction: PollFlags,
+    interest: PollFlags,
     mut attempt: impl FnMut() -> io::Result<T>,
 ) -> io::Result<T> {
     scope::check()?;
-    let mut result = attempt();
-    if must_wait(&result) {
-        let waiter = Waiter::new()?;
-        while must_wait(&result) {
-            waiter.wait(&[(fd, direction)], Time::NEVER)?;
-            result = attempt();
+    loop {
+        let result = attempt();
+        if !must_wait(&result) {
+            return result;
         }
+        wait::for_any(&[(fd, interest)], Time::NEVER)?;
     }
-    result
 }
 
+/// Whether the call did nothing, and is to be made again when its descriptor is ready.
 #[inline]
 pub(crate) fn must_wait<T>(result: &io::Result<T>) -> bool {
     use io::ErrorKind::{Interrupted, WouldBlock};
-    (result.as_ref()).is_err_and(|error| matches!(error.kind(), WouldBlock | Interrupted))
+    matches!(result, Err(error) if matches!(error.kind(), WouldBlock | Interrupted))
 }

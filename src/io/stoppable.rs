@@ -3,11 +3,12 @@
 use std::fmt;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::OnceLock;
 
 use rustix::event::PollFlags;
 
 use super::{require_ready, retry};
-use crate::sys::nowait::NoWait;
+use crate::sys::nonblocking::NonBlocking;
 
 /// Makes reads and writes of a descriptor obey the current scope, and leaves it usable after a stop.
 ///
@@ -20,8 +21,8 @@ use crate::sys::nowait::NoWait;
 ///
 /// | Descriptor | A stop ends |
 /// |---|---|
-/// | sockets; on Linux, pipes, FIFOs and the terminal of an emulator or SSH session | every wait |
-/// | other pipes, terminals and devices | the wait for readiness; the call itself can still block if another reader or writer gets in between |
+/// | reads of a socket; on Linux, its writes too, and pipes, FIFOs and the terminal of an emulator or SSH session | every wait |
+/// | other sockets, pipes, terminals and devices | the wait for readiness; the call itself can still block if another reader or writer gets in between |
 /// | regular files | nothing, once the call has begun: use a [`Pool`](crate::Pool) for a disk that may hang |
 ///
 /// ```
@@ -41,13 +42,14 @@ use crate::sys::nowait::NoWait;
 /// ```
 pub struct Stoppable<T> {
     inner: T,
-    calls: NoWait,
+    /// Worked out from the descriptor at first use.
+    calls: OnceLock<NonBlocking>,
 }
 
 impl<T: AsFd> Stoppable<T> {
     /// Wraps `inner`, which may be a reference.
     pub fn new(inner: T) -> Stoppable<T> {
-        let calls = NoWait::new(inner.as_fd());
+        let calls = OnceLock::new();
         Stoppable { inner, calls }
     }
 
@@ -56,9 +58,23 @@ impl<T: AsFd> Stoppable<T> {
         &self.inner
     }
 
+    /// What was wrapped, to change or replace. Reads and writes made on it directly do not obey the
+    /// scope.
+    pub fn get_mut(&mut self) -> &mut T {
+        // It may hold another descriptor by the next call.
+        self.calls.take();
+        &mut self.inner
+    }
+
     /// Gives back what was wrapped. Nothing is buffered here, so nothing is lost.
     pub fn into_inner(self) -> T {
         self.inner
+    }
+
+    #[inline]
+    fn calls(&self) -> &NonBlocking {
+        self.calls
+            .get_or_init(|| NonBlocking::new(self.inner.as_fd()))
     }
 }
 
@@ -70,7 +86,7 @@ impl<T: AsFd> Read for &Stoppable<T> {
             return Ok(crate::check().map(|()| 0)?);
         }
         let ready = || require_ready(fd, PollFlags::IN);
-        retry(fd, PollFlags::IN, || self.calls.read(fd, buffer, ready))
+        retry(fd, PollFlags::IN, || self.calls().read(fd, buffer, ready))
     }
 }
 
@@ -79,7 +95,7 @@ impl<T: AsFd> Write for &Stoppable<T> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let fd = self.inner.as_fd();
         let ready = || require_ready(fd, PollFlags::OUT);
-        retry(fd, PollFlags::OUT, || self.calls.write(fd, bytes, ready))
+        retry(fd, PollFlags::OUT, || self.calls().write(fd, bytes, ready))
     }
 
     fn flush(&mut self) -> io::Result<()> {

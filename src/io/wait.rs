@@ -1,78 +1,78 @@
 //! Waits for descriptors to be ready, and leaves them untouched when the scope stops.
 //!
 //! This is `poll`, where a reactor would use epoll: it takes any descriptor, regular files included,
-//! registers nothing, and keeps time to the nanosecond.
+//! registers nothing, and on Linux keeps time to the nanosecond.
 
 use std::io;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
+use smallvec::SmallVec;
 
 use crate::error::Error;
 use crate::primitives::{Time, now};
-use crate::scope::{self, Action, Token, Watch};
-use crate::sys::bell::Bell;
+use crate::scope::{self, Action, Token};
+use crate::sys::readiness::{self, Ready, Source};
+use crate::sys::wakeup::WakeupFd;
 
-/// Some systems take the timeout as an int of milliseconds, which holds 24 days.
-const LONGEST_POLL: Duration = Duration::from_secs(24 * 24 * 60 * 60);
+/// How long a wait relies on the timeout of `poll` alone. A longer one needs the watchdog as well:
+/// Linux lets `poll` overrun by a thousandth of its timeout, and does not count the time for which
+/// the process is suspended.
+const SHORT_WAIT: Duration = Duration::from_millis(10);
 
-/// Waits under the scope that it was made in. Keep one for a series of waits.
-pub(crate) struct Waiter(Option<(Watch, Arc<Bell>)>);
+/// Blocks until a source is ready or `until` has passed, and says which sources are ready. Fails if
+/// the current scope stops. A wait that ends soon registers nothing and opens no descriptor.
+pub(crate) fn for_any(sources: &[Source<'_>], until: Time) -> io::Result<Ready> {
+    if !scope::may_stop() {
+        return poll(sources, until);
+    }
+    // A cancel may come at any moment, but a deadline is known in advance.
+    let safe_until = if scope::is_under_token() {
+        now()
+    } else {
+        now()
+            .plus(SHORT_WAIT)
+            .min(scope::deadline().map_or(Time::NEVER, Time::of))
+    };
+    let ready = poll(sources, until.min(safe_until))?;
+    scope::check_now()?;
+    if ready.contains(&true) || until <= safe_until {
+        return Ok(ready);
+    }
+    poll_with_wakeup(sources, until)
+}
 
-impl Action for Bell {
+/// Polls the sources together with a descriptor that a stop makes readable.
+fn poll_with_wakeup(sources: &[Source<'_>], until: Time) -> io::Result<Ready> {
+    let Some(token) = Token::current() else {
+        return poll(sources, until);
+    };
+    let wakeup = Arc::new(WakeupFd::new()?);
+    let watch = token.watch(wakeup.clone())?;
+    let mut all: SmallVec<[Source<'_>; 8]> = SmallVec::from_slice(sources);
+    all.push((wakeup.fd(), PollFlags::IN));
+    // Waking itself at the deadline is quicker than being woken by the watchdog.
+    let mut ready = poll(&all, until.min(watch.token().system_deadline()))?;
+    watch.token().check_now()?;
+    ready.truncate(sources.len());
+    Ok(ready)
+}
+
+impl Action for WakeupFd {
     fn stopped(&self, _: &Error) {
-        self.ring();
+        self.wake();
     }
 }
 
-impl Waiter {
-    pub(crate) fn new() -> io::Result<Waiter> {
-        let Some(token) = Token::current() else {
-            return Ok(Waiter(None));
-        };
-        token.check()?;
-        let bell = Arc::new(Bell::new()?);
-        Ok(Waiter(Some((token.watch(bell.clone())?, bell))))
-    }
-
-    /// Blocks until a source is ready or `until` has passed, and says which sources are ready. One
-    /// that has failed or hung up counts as ready. Fails if the scope has stopped.
-    pub(crate) fn wait(
-        &self,
-        sources: &[(BorrowedFd<'_>, PollFlags)],
-        until: Time,
-    ) -> io::Result<Vec<bool>> {
-        let bell = self
-            .0
-            .iter()
-            .map(|(_, bell)| PollFd::new(bell, PollFlags::IN));
-        let fds = sources.iter().map(|(fd, events)| PollFd::new(fd, *events));
-        let mut fds: Vec<PollFd<'_>> = fds.chain(bell).collect();
-        let token = self.0.as_ref().map(|(watch, _)| watch.token());
-        // Waking itself at the deadline is quicker than being woken by the watchdog.
-        poll(
-            &mut fds,
-            until.min(token.map_or(Time::NEVER, Token::system_deadline)),
-        )?;
-        token.map_or(Ok(()), Token::check_now)?;
-        let ready = fds[..sources.len()].iter();
-        Ok(ready.map(|fd| !fd.revents().is_empty()).collect())
-    }
-}
-
-/// A plain `poll` that signals do not cut short. `false` once `until` has passed.
-pub(crate) fn poll(fds: &mut [PollFd<'_>], until: Time) -> io::Result<bool> {
+/// Blocks until a source is ready or `until` has passed. Neither a signal nor a stop ends it.
+pub(crate) fn poll(sources: &[Source<'_>], until: Time) -> io::Result<Ready> {
     loop {
-        let timeout = (until != Time::NEVER).then(|| until.since(now()).min(LONGEST_POLL));
-        let timeout = timeout.map(Timespec::try_from).transpose();
-        let timeout = timeout.map_err(io::Error::other)?;
-        match scope::own_wait(|| rustix::event::poll(fds, timeout.as_ref())) {
-            Ok(0) if now() >= until => return Ok(false),
-            Ok(0) | Err(Errno::INTR) => {}
-            Ok(_) => return Ok(true),
+        let timeout = (until != Time::NEVER).then(|| until.since(now()));
+        match scope::own_wait(|| readiness::poll(sources, timeout)) {
+            Ok(ready) if ready.contains(&true) || now() >= until => return Ok(ready),
+            Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error.into()),
         }
     }

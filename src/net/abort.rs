@@ -1,22 +1,35 @@
-//! Resets a socket when a scope stops.
+//! Resets a socket that other code blocks on, when a scope stops.
 //!
 //! Invariants:
 //! 1. The cause is recorded before the reset, so a call that the reset wakes always finds it.
-//! 2. The handle owns its descriptor, so a reset can never reach a reused number.
+//! 2. The handle owns its descriptor, so a reset can never reach a number that was reused.
 
 use std::os::fd::AsFd;
-use std::sync::{Arc, OnceLock};
-use std::{fmt, io};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+use std::{fmt, io, thread};
 
 use socket2::Socket;
 
+use crate::backoff::Backoff;
 use crate::error::Error;
-use crate::{scope, sys};
+use crate::scope;
+use crate::sys::socket::{reset_now, stop_reads_first, stop_writes};
+use crate::watchdog::dispatch;
+
+/// The pauses between tries at a reset that was refused. Together they last about 60 ms.
+const RETRY_PAUSES: Backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(32));
+const RETRIES: usize = 6;
 
 /// Puts a deadline on a connected socket that another library owns.
 ///
 /// The handle holds a duplicate of the descriptor, so the connection stays open until the handle
 /// and its clones are dropped too.
+///
+/// On Linux a TCP peer sees the reset at once. Other systems, gVisor among them, can reset only when
+/// the last descriptor is closed. There a blocked read is woken without a word to the peer, but a
+/// write can be stopped only by a shutdown, which the peer may read as end of file before the reset.
 ///
 /// ```
 /// use hardstop::{net::AbortHandle, with_timeout};
@@ -31,11 +44,13 @@ use crate::{scope, sys};
 /// # Ok::<(), std::io::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct AbortHandle(Arc<Connection>);
+pub struct AbortHandle(Arc<ForeignSocket>);
 
-struct Connection {
+struct ForeignSocket {
     socket: Socket,
     cause: OnceLock<Error>,
+    /// Set when guarded work returns after a cut, so that nothing is left to wake.
+    work_has_returned: AtomicBool,
 }
 
 impl AbortHandle {
@@ -47,7 +62,11 @@ impl AbortHandle {
     pub fn new(socket: &impl AsFd) -> io::Result<AbortHandle> {
         let socket = Socket::from(socket.as_fd().try_clone_to_owned()?);
         socket.r#type()?;
-        Ok(AbortHandle::owning(socket))
+        Ok(AbortHandle(Arc::new(ForeignSocket {
+            socket,
+            cause: OnceLock::new(),
+            work_has_returned: AtomicBool::new(false),
+        })))
     }
 
     /// Runs `work`, and resets the socket if the current scope stops first.
@@ -59,10 +78,16 @@ impl AbortHandle {
     /// The cause, if the scope stopped before `work` returned, or the socket was reset for any
     /// other. The socket is then of no further use. If that was so on entry, `work` does not run.
     pub fn guard<T>(&self, work: impl FnOnce() -> T) -> Result<T, Error> {
-        self.check()?;
-        let handle = self.clone();
-        let outcome = scope::guarded(move |cause| drop(handle.cut(cause)), work);
-        self.check().and(outcome)
+        self.0.check()?;
+        let socket = self.0.clone();
+        let outcome = scope::guarded(move |cause| drop(socket.cut(cause)), work);
+        if let Err(cause) = self.0.check() {
+            self.0.work_has_returned.store(true, Relaxed);
+            // A kernel that refused while the work was blocked allows it now.
+            let _ = reset_now(&self.0.socket);
+            return Err(cause);
+        }
+        outcome
     }
 
     /// Resets the socket now. Calls that are blocked on it wake, and fail with `Cancelled`.
@@ -71,28 +96,50 @@ impl AbortHandle {
     ///
     /// If the system refuses to shut the socket down.
     pub fn abort(&self) -> io::Result<()> {
-        self.cut(&Error::cancelled(Some("the connection was aborted".into())))
+        self.0.cut(&super::aborted())
     }
+}
 
-    pub(super) fn owning(socket: Socket) -> AbortHandle {
-        let cause = OnceLock::new();
-        AbortHandle(Arc::new(Connection { socket, cause }))
-    }
-
-    #[inline]
-    pub(super) fn socket(&self) -> &Socket {
-        &self.0.socket
-    }
-
+impl ForeignSocket {
     /// Fails with the first cause that the socket was reset for.
     #[inline]
-    pub(super) fn check(&self) -> Result<(), Error> {
-        self.0.cause.get().cloned().map_or(Ok(()), Err)
+    fn check(&self) -> Result<(), Error> {
+        self.cause.get().cloned().map_or(Ok(()), Err)
     }
 
-    pub(super) fn cut(&self, cause: &Error) -> io::Result<()> {
-        self.0.cause.get_or_init(|| cause.clone());
-        sys::socket::reset(&self.0.socket)
+    #[cold]
+    fn cut(self: &Arc<Self>, cause: &Error) -> io::Result<()> {
+        self.cause.get_or_init(|| cause.clone());
+        if reset_now(&self.socket)? {
+            return Ok(());
+        }
+        stop_reads_first(&self.socket)?;
+        let socket = Arc::downgrade(self);
+        if dispatch::run(move || finish_cut(&socket)) {
+            Ok(())
+        } else {
+            stop_writes(&self.socket)
+        }
+    }
+}
+
+/// Follows a cut that could stop only the reads. Work that goes on may yet block in a write, so if it
+/// neither returns soon nor can be reset, its writes are stopped too, whatever the peer then sees.
+fn finish_cut(socket: &Weak<ForeignSocket>) {
+    let in_use = || {
+        socket
+            .upgrade()
+            .filter(|it| !it.work_has_returned.load(Relaxed))
+    };
+    let mut backoff = RETRY_PAUSES;
+    for _ in 0..RETRIES {
+        thread::sleep(backoff.next_pause());
+        if in_use().is_none_or(|it| reset_now(&it.socket).unwrap_or(false)) {
+            return;
+        }
+    }
+    if let Some(it) = in_use() {
+        let _ = stop_writes(&it.socket);
     }
 }
 

@@ -25,12 +25,13 @@ impl ToAddresses for str {
             let message = format!("{self:?} is not `host:port`: {problem}");
             io::Error::new(io::ErrorKind::InvalidInput, message)
         };
-        let (host, port) = (self.rsplit_once(':')).ok_or_else(|| invalid("it has no port"))?;
-        let port = port.parse();
-        resolver.resolve(
-            host,
-            port.map_err(|_| invalid("the port is not a number up to 65535"))?,
-        )
+        let Some((host, port)) = self.rsplit_once(':') else {
+            return Err(invalid("it has no port"));
+        };
+        let Ok(port) = port.parse() else {
+            return Err(invalid("the port is not a number up to 65535"));
+        };
+        resolver.resolve(host, port)
     }
 }
 

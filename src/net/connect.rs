@@ -5,15 +5,15 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::event::PollFlags;
-use socket2::{Domain, Protocol, Socket, Type};
+use rustix::fd::AsFd;
+use socket2::{Domain, Socket};
 
-use crate::io::wait::Waiter;
+use crate::io::wait;
 use crate::primitives::{Time, now};
-use crate::scope;
+use crate::{scope, sys};
 
 /// How long an attempt runs alone. The RFC's recommended delay.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -21,7 +21,7 @@ const HEAD_START: Duration = Duration::from_millis(250);
 const MAX_ATTEMPTS: usize = 16;
 
 pub(super) fn first_to_answer(addresses: &[SocketAddr]) -> io::Result<Socket> {
-    let waiter = Waiter::new()?;
+    scope::check()?;
     let mut untried = alternate_families(addresses);
     let mut attempts: VecDeque<Socket> = VecDeque::new();
     let mut last_error = None;
@@ -43,16 +43,10 @@ pub(super) fn first_to_answer(addresses: &[SocketAddr]) -> io::Result<Socket> {
                 || io::Error::new(io::ErrorKind::InvalidInput, "no address to connect to");
             return Err(last_error.unwrap_or_else(nothing));
         }
-        let sources: Vec<(BorrowedFd<'_>, PollFlags)> = attempts
-            .iter()
-            .map(|it| (it.as_fd(), PollFlags::OUT))
-            .collect();
-        let ready = waiter.wait(&sources, next_start(untried.len())?)?;
-        if let Some(socket) = ready
-            .iter()
-            .position(|&it| it)
-            .and_then(|it| attempts.remove(it))
-        {
+        let sources = attempts.iter().map(|it| (it.as_fd(), PollFlags::OUT));
+        let ready = wait::for_any(&Vec::from_iter(sources), next_start(untried.len())?)?;
+        let first_ready = ready.iter().position(|&is_ready| is_ready);
+        if let Some(socket) = first_ready.and_then(|index| attempts.remove(index)) {
             // Writable only means that the attempt is over.
             match socket.take_error()? {
                 None => return Ok(socket),
@@ -62,7 +56,7 @@ pub(super) fn first_to_answer(addresses: &[SocketAddr]) -> io::Result<Socket> {
     }
 }
 
-/// Leaves each untried address a share of a short budget.
+/// When to try the next address. On a short budget, each untried one gets a share of the time.
 fn next_start(untried: usize) -> io::Result<Time> {
     if untried == 0 {
         return Ok(Time::NEVER);
@@ -73,16 +67,9 @@ fn next_start(untried: usize) -> io::Result<Time> {
 }
 
 fn begin(address: SocketAddr) -> io::Result<Socket> {
-    let socket = Socket::new(
-        Domain::for_address(address),
-        Type::STREAM,
-        Some(Protocol::TCP),
-    )?;
-    socket.set_nonblocking(true)?;
-    match socket.connect(&address.into()) {
-        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-        _ => Ok(socket),
-    }
+    let socket = sys::socket::nonblocking_stream(Domain::for_address(address))?;
+    sys::socket::begin_connect(&socket, &address.into())?;
+    Ok(socket)
 }
 
 /// Keeps the order within each family, so that a dead one costs a single head start.

@@ -1,52 +1,64 @@
-//! How long a blocked call has seen nothing move.
+//! How long a blocked call has seen no byte move on its connection, in either direction.
 //!
 //! Readiness alone would miss a slow upload: the kernel calls a socket writable only once a third of
-//! its buffer is free, and the reply cannot come until all of it has drained. So the queues between
-//! the two ends are sampled, for as long as they hold anything.
+//! its buffer is free, and the reply cannot come until all of it has drained. It would also miss what
+//! other threads move. So the connection's counts are sampled several times per timeout.
 
-use socket2::Socket;
-
+use super::connection::Connection;
 use crate::error::{Error, Timeout};
 use crate::primitives::{Time, now};
-use crate::sys::queues::{unread_by_peer, unsent};
+use crate::sys::queues::{traffic, unread_by_peer};
 
+/// A move is dated by the sample that finds it, so a timeout is at most one interval late.
 const SAMPLES_PER_TIMEOUT: u32 = 8;
 
-pub(super) struct Idleness {
+pub(super) struct IdleTimer<'a> {
+    connection: &'a Connection,
     timeout: Timeout,
     moved_at: Time,
-    unsent: u32,
+    counts: (u32, u64),
     /// `None` until the first sample, which most waits are too short to pay for.
-    unread: Option<u32>,
+    unread_by_peer: Option<u32>,
 }
 
-impl Idleness {
-    pub(super) fn new(timeout: Timeout, socket: &Socket) -> Idleness {
-        Idleness {
+impl<'a> IdleTimer<'a> {
+    pub(super) fn start(timeout: Timeout, connection: &'a Connection) -> IdleTimer<'a> {
+        IdleTimer {
+            connection,
             timeout,
+            counts: counts(connection),
             moved_at: now(),
-            unsent: unsent(socket),
-            unread: None,
+            unread_by_peer: None,
         }
     }
 
-    pub(super) fn next_look(&self) -> Time {
-        let expiry = self.moved_at.plus(self.timeout.budget);
-        match (self.unsent, self.unread) {
-            (0, Some(0)) => expiry,
-            _ => expiry.min(now().plus(self.timeout.budget / SAMPLES_PER_TIMEOUT)),
-        }
+    /// When to call [`check`](Self::check) next.
+    pub(super) fn next_sample(&self) -> Time {
+        let interval = self.timeout.budget / SAMPLES_PER_TIMEOUT;
+        self.expiry().min(now().plus(interval))
     }
 
-    pub(super) fn check(&mut self, socket: &Socket) -> Result<(), Error> {
-        let (now, unsent, unread) = (now(), unsent(socket), unread_by_peer(socket));
-        if unsent != self.unsent || self.unread.is_some_and(|before| before != unread) {
-            self.moved_at = now;
+    /// Takes a sample, and fails if nothing has moved for the whole timeout.
+    pub(super) fn check(&mut self) -> Result<(), Error> {
+        // The verdict is dated before the sample and a move after it, so neither is early.
+        let has_expired = now() >= self.expiry();
+        let counts = counts(self.connection);
+        let unread = unread_by_peer(self.connection.socket());
+        let peer_has_read = self.unread_by_peer.is_some_and(|before| before != unread);
+        self.unread_by_peer = Some(unread);
+        if counts != self.counts || peer_has_read {
+            (self.counts, self.moved_at) = (counts, now());
+        } else if has_expired {
+            return Err(Error::Timeout(self.timeout.clone()));
         }
-        (self.unsent, self.unread) = (unsent, Some(unread));
-        match now < self.moved_at.plus(self.timeout.budget) {
-            true => Ok(()),
-            false => Err(Error::Timeout(self.timeout.clone())),
-        }
+        Ok(())
     }
+
+    fn expiry(&self) -> Time {
+        self.moved_at.plus(self.timeout.budget)
+    }
+}
+
+fn counts(connection: &Connection) -> (u32, u64) {
+    (connection.transfers(), traffic(connection.socket()))
 }

@@ -1,21 +1,73 @@
-//! Accepting TCP connections.
-//!
-//! `shutdown` would wake a blocked `accept`, but it kills the listener. So this waits for readiness.
+//! TCP and Unix-domain listeners.
 
-use std::collections::BTreeSet;
-use std::net::{self, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::{io, iter, thread};
+use std::{io, net};
+#[cfg(unix)]
+use std::{os::unix::net as unix, path::Path};
 
-use rustix::event::PollFlags;
-use socket2::SockRef;
-
+#[cfg(unix)]
+use super::UnixStream;
+use super::acceptor::{Acceptor, until_stopped};
+use super::descriptor::{Family, convert_descriptor};
 use super::{Resolver, TcpStream, ToAddresses};
-use crate::io::{require_ready, retry};
-use crate::primitives::{Global, Mutex};
+use crate::sys;
 
-/// The inodes of the sockets that some thread has a [`Turn`] at.
-static TURNS: Global<Mutex<BTreeSet<u64>>> = Global::new(Mutex::default);
+/// The methods and traits of `$name`, which wraps an [`Acceptor`] of the standard library's `$std`.
+macro_rules! listener_api {
+    ($name:ident, $std:ty, $stream:ident, $address:ty) => {
+        impl $name {
+            /// Takes over a std listener, and leaves its flags as they are. Other threads and
+            /// processes may go on accepting from it.
+            ///
+            /// If it is blocking, a caller that can be stopped hands each `accept` call to a helper
+            /// thread. Make it non-blocking first to spare that.
+            ///
+            /// # Errors
+            ///
+            /// If the system refuses to report its flags.
+            pub fn from_std(listener: $std) -> io::Result<$name> {
+                Acceptor::adopt(listener, <$std>::accept).map($name)
+            }
+
+            /// Gives the socket back as a std listener, which no scope bounds. It is blocking, unless
+            /// it came non-blocking from [`from_std`](Self::from_std).
+            ///
+            /// # Errors
+            ///
+            /// If the system refuses to change its mode.
+            pub fn into_std(self) -> io::Result<$std> {
+                self.0.into_listener()
+            }
+
+            /// Waits for a connection. Several threads may wait at once.
+            ///
+            /// # Errors
+            ///
+            /// The cause, if the scope stops first or had stopped: any connection is then left for
+            /// the next call. Otherwise the system's error.
+            pub fn accept(&self) -> io::Result<($stream, $address)> {
+                let (stream, address) = self.0.accept()?;
+                Ok(($stream::from_std(stream)?, address))
+            }
+
+            /// The results of [`accept`](Self::accept). It ends after it has yielded a stop, so a
+            /// loop that skips errors does not spin.
+            pub fn incoming(&self) -> impl Iterator<Item = io::Result<$stream>> {
+                until_stopped(|| self.accept().map(|(stream, _)| stream))
+            }
+
+            /// The address that it listens on.
+            ///
+            /// # Errors
+            ///
+            /// The system's error.
+            pub fn local_addr(&self) -> io::Result<$address> {
+                self.0.listener().local_addr()
+            }
+        }
+
+        sys::socket::lend_descriptor!($name);
+    };
+}
 
 /// A TCP listener whose `accept` obeys the current scope, and that goes on listening after a stop.
 ///
@@ -32,109 +84,79 @@ static TURNS: Global<Mutex<BTreeSet<u64>>> = Global::new(Mutex::default);
 /// # Ok::<(), std::io::Error>(())
 /// ```
 #[derive(Debug)]
-pub struct TcpListener {
-    socket: net::TcpListener,
-    /// The inode of a socket that blocks. Its clones have the same one.
-    blocking: Option<u64>,
-}
+pub struct TcpListener(Acceptor<net::TcpListener, (net::TcpStream, net::SocketAddr)>);
 
 impl TcpListener {
-    /// Listens on the first of `address`'s addresses that can be bound.
+    /// Listens on the first of `address`'s addresses that can be bound, with the longest backlog that
+    /// the system allows.
     ///
     /// # Errors
     ///
     /// The error of the lookup, or of the last attempt to bind.
     pub fn bind(address: impl ToAddresses) -> io::Result<TcpListener> {
-        let socket = net::TcpListener::bind(&address.to_addresses(&Resolver::system())?[..])?;
-        socket.set_nonblocking(true)?;
-        Ok(TcpListener {
-            socket,
-            blocking: None,
-        })
-    }
-
-    /// Takes over a std listener, and leaves its flags as they are.
-    ///
-    /// Any number of threads may accept from it, or from its clones, through this type. If other code
-    /// or other processes accept from it too, make it non-blocking first. Otherwise one of them can
-    /// take a connection that `accept` has seen, which then blocks until the next.
-    ///
-    /// # Errors
-    ///
-    /// If the system refuses to report its flags.
-    pub fn from_std(socket: net::TcpListener) -> io::Result<TcpListener> {
-        let inode = rustix::fs::fstat(&socket)?.st_ino as _;
-        let blocking = (!SockRef::from(&socket).nonblocking()?).then_some(inode);
-        Ok(TcpListener { socket, blocking })
-    }
-
-    /// Waits for a connection. Several threads may wait at once.
-    ///
-    /// # Errors
-    ///
-    /// The cause, if the scope stops first or had stopped: no connection is then taken. Otherwise
-    /// the system's error.
-    pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
-        let (stream, address) = retry(self.as_fd(), PollFlags::IN, || {
-            let turn = self.blocking.map(Turn::take).transpose()?;
-            if turn.is_some() {
-                require_ready(self.as_fd(), PollFlags::IN)?;
+        let mut last_error = io::Error::new(io::ErrorKind::InvalidInput, "no address to listen on");
+        for address in address.to_addresses(&Resolver::system())? {
+            match sys::socket::listen(address) {
+                Ok(socket) => {
+                    return Ok(TcpListener(Acceptor::new(
+                        socket.into(),
+                        net::TcpListener::accept,
+                    )));
+                }
+                Err(error) => last_error = error,
             }
-            self.socket.accept()
-        })?;
-        Ok((TcpStream::from_std(stream)?, address))
+        }
+        Err(last_error)
     }
+}
 
-    /// The results of [`accept`](TcpListener::accept). It ends after it has yielded a stop, so a loop
-    /// that skips errors does not spin.
-    pub fn incoming(&self) -> impl Iterator<Item = io::Result<TcpStream>> {
-        let mut stopped = false;
-        iter::from_fn(move || {
-            let accepted = (!stopped).then(|| self.accept())?;
-            stopped = (accepted.as_ref()).is_err_and(|error| crate::Error::find(error).is_some());
-            Some(accepted.map(|(stream, _)| stream))
-        })
-    }
+listener_api!(TcpListener, net::TcpListener, TcpStream, net::SocketAddr);
+convert_descriptor!(TcpListener, Family::Ip);
 
-    /// The address that it listens on.
+/// A Unix-domain listener whose `accept` obeys the current scope, and that goes on listening after a
+/// stop.
+///
+/// ```
+/// use hardstop::net::{UnixListener, UnixStream};
+/// use std::time::Duration;
+///
+/// let path = std::env::temp_dir().join(format!("example-{}.sock", std::process::id()));
+/// let listener = UnixListener::bind(&path)?;
+/// assert!(hardstop::with_timeout(Duration::from_millis(10), || listener.accept()).is_err());
+///
+/// let _client = UnixStream::connect(&path)?;
+/// let (_stream, _from) = listener.accept()?;
+/// std::fs::remove_file(path)?;
+/// # Ok::<(), std::io::Error>(())
+/// ```
+#[cfg(unix)]
+#[derive(Debug)]
+pub struct UnixListener(Acceptor<unix::UnixListener, (unix::UnixStream, unix::SocketAddr)>);
+
+#[cfg(unix)]
+impl UnixListener {
+    /// Makes a socket file at `path`, and listens on it. As with std's listener, the file stays when
+    /// this is dropped.
     ///
     /// # Errors
     ///
-    /// The system's error.
-    pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.socket.local_addr()
+    /// `AddrInUse` if the file exists, or another error of the system's.
+    pub fn bind(path: impl AsRef<Path>) -> io::Result<UnixListener> {
+        let listener = unix::UnixListener::bind(path)?;
+        listener.set_nonblocking(true)?;
+        Ok(UnixListener(Acceptor::new(
+            listener,
+            unix::UnixListener::accept,
+        )))
     }
 }
 
-/// Held from seeing a connection on a socket that blocks to taking it, so that no other thread takes
-/// it in between.
-struct Turn(u64);
-
-impl Turn {
-    /// Fails with `WouldBlock` where a lock would wait, since no stop could end that wait.
-    fn take(inode: u64) -> io::Result<Turn> {
-        if TURNS.get().lock().insert(inode) {
-            return Ok(Turn(inode));
-        }
-        thread::yield_now();
-        Err(io::ErrorKind::WouldBlock.into())
-    }
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        TURNS.get().lock().remove(&self.0);
-    }
-}
-
-impl AsFd for TcpListener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
-}
-
-impl AsRawFd for TcpListener {
-    fn as_raw_fd(&self) -> RawFd {
-        self.socket.as_raw_fd()
-    }
-}
+#[cfg(unix)]
+listener_api!(
+    UnixListener,
+    unix::UnixListener,
+    UnixStream,
+    unix::SocketAddr
+);
+#[cfg(unix)]
+convert_descriptor!(UnixListener, Family::Unix);

@@ -1,55 +1,88 @@
 //! Reading and writing a connected socket under a scope: all that TCP and Unix streams share.
 //!
 //! A transfer is first tried without blocking, so one that is ready costs a flag check and no more.
-//! Otherwise it blocks under [`AbortHandle::guard`], and a stop wakes it by resetting the socket.
-//! Reads that keep having to wait mostly skip the try: see [`Readiness`].
+//! Otherwise it waits under [`Connection::guard`], and a stop wakes it by cutting the connection. It
+//! waits in `poll`, except that a read on Linux with no idle timeout waits in `recv` itself.
 
 use std::io::{self, IoSlice};
 use std::panic::Location;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::PollFlags;
+use rustix::fd::{AsFd, BorrowedFd};
 use rustix::net::RecvFlags;
 use socket2::Socket;
 
-use super::AbortHandle;
-use super::idle::Idleness;
+use super::connection::Connection;
+use super::idle::IdleTimer;
 use crate::error::{Error, Timeout};
-use crate::io::{must_wait, wait::poll};
+use crate::io::must_wait;
 use crate::primitives::{Mutex, Time};
 use crate::scope;
-use crate::sys::socket::{SEND_FLAGS, prepare};
+use crate::sys::socket as sys;
 
 #[derive(Debug)]
 pub(super) struct Stream {
-    pub(super) handle: AbortHandle,
-    idle: Mutex<Option<Timeout>>,
-    reads: Readiness,
+    connection: Arc<Connection>,
+    idle_timeout: Mutex<Option<Timeout>>,
+    reads: ReadPredictor,
 }
 
 impl Stream {
+    /// For a socket that was made here, and so has no options set.
     pub(super) fn new(socket: Socket) -> io::Result<Stream> {
-        prepare(&socket)?;
+        sys::prepare(&socket)?;
         Ok(Stream {
-            handle: AbortHandle::owning(socket),
-            idle: Mutex::new(None),
-            reads: Readiness::default(),
+            connection: Arc::new(Connection::new(socket)),
+            idle_timeout: Mutex::new(None),
+            reads: ReadPredictor::default(),
         })
     }
 
-    /// The socket, unless it has been reset.
+    /// For a socket that was made elsewhere.
+    pub(super) fn adopt(socket: Socket) -> io::Result<Stream> {
+        sys::clear_options(&socket)?;
+        Stream::new(socket)
+    }
+
+    /// The socket, in blocking mode. If the stream has clones, it is a duplicate.
+    pub(super) fn into_socket(self) -> io::Result<Socket> {
+        self.connection.check()?;
+        let socket = match Arc::try_unwrap(self.connection) {
+            Ok(connection) => connection.into_socket(),
+            Err(_) if sys::is_portable() => {
+                let message = "the stream has clones, which need its socket to stay non-blocking";
+                return Err(io::Error::new(io::ErrorKind::ResourceBusy, message));
+            }
+            Err(shared) => shared.socket().try_clone()?,
+        };
+        socket.set_nonblocking(false)?;
+        Ok(socket)
+    }
+
+    pub(super) fn fd(&self) -> BorrowedFd<'_> {
+        self.connection.socket().as_fd()
+    }
+
+    /// The socket, unless the connection has been cut.
+    #[inline]
     pub(super) fn socket(&self) -> io::Result<&Socket> {
-        self.handle.check()?;
-        Ok(self.handle.socket())
+        self.connection.check()?;
+        Ok(self.connection.socket())
+    }
+
+    pub(super) fn abort(&self) -> io::Result<()> {
+        self.connection.cut(&super::aborted())
     }
 
     pub(super) fn try_clone(&self) -> io::Result<Stream> {
-        self.handle.check()?;
+        self.connection.check()?;
         Ok(Stream {
-            handle: self.handle.clone(),
-            idle: Mutex::new(self.idle.lock().clone()),
-            reads: Readiness::default(),
+            connection: self.connection.clone(),
+            idle_timeout: Mutex::new(self.idle_timeout.lock().clone()),
+            reads: ReadPredictor::default(),
         })
     }
 
@@ -58,41 +91,61 @@ impl Stream {
         location: &'static Location<'static>,
         timeout: Option<Duration>,
     ) -> io::Result<()> {
-        self.handle.check()?;
-        *self.idle.lock() = timeout.map(|budget| Timeout::idle(budget, location));
+        self.connection.check()?;
+        *self.idle_timeout.lock() = timeout.map(|budget| Timeout::idle(budget, location));
         Ok(())
     }
 
     pub(super) fn receive(&self, buffer: &mut [u8], flags: RecvFlags) -> io::Result<usize> {
+        let socket = self.enter()?;
         if buffer.is_empty() {
             // Linux would wait for a byte that it has no room for.
-            return self.enter().map(|_| 0);
+            return Ok(0);
         }
-        self.transfer(PollFlags::IN, |socket, may_block| {
-            let flags = if may_block {
-                flags
-            } else {
-                flags | RecvFlags::DONTWAIT
-            };
-            Ok(rustix::net::recv(socket, &mut *buffer, flags)?.0)
-        })
+        let mut result = if !scope::may_stop() && self.reads_may_block() {
+            sys::receive(socket, buffer, flags)
+        } else {
+            self.reads
+                .attempt(|| sys::try_receive(socket, buffer, flags))
+        };
+        if must_wait(&result) {
+            result = self
+                .connection
+                .guard(|| self.receive_blocking(buffer, flags))?;
+        }
+        if matches!(result, Ok(1..)) && flags.contains(RecvFlags::PEEK) {
+            return result;
+        }
+        self.leave(result)
     }
 
     pub(super) fn send(&self, bytes: &[u8]) -> io::Result<usize> {
-        self.transfer(PollFlags::OUT, |socket, may_block| {
-            socket.send_with_flags(bytes, send_flags(may_block))
-        })
+        self.send_with(PollFlags::OUT, |socket| sys::try_send(socket, bytes))
     }
 
     pub(super) fn send_vectored(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        // `sendmsg` refuses more than `IOV_MAX`, where a short write is what callers expect.
-        let slices = &slices[..slices.len().min(1024)];
-        self.transfer(PollFlags::OUT, |socket, may_block| {
-            socket.send_vectored_with_flags(slices, send_flags(may_block))
+        self.send_with(PollFlags::OUT, |socket| {
+            sys::try_send_vectored(socket, slices)
         })
     }
 
-    /// The socket, for a transfer. A scope that has stopped resets it.
+    /// Repeats `call`, which must not block, whenever the socket is ready for `interest`.
+    #[inline]
+    pub(super) fn send_with(
+        &self,
+        interest: PollFlags,
+        mut call: impl FnMut(&Socket) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        let mut result = call(self.enter()?);
+        if must_wait(&result) {
+            result = self
+                .connection
+                .guard(|| self.poll_and_retry(interest, call))?;
+        }
+        self.leave(result)
+    }
+
+    /// The socket, for a transfer. A scope that has stopped cuts the connection.
     #[inline]
     fn enter(&self) -> io::Result<&Socket> {
         let socket = self.socket()?;
@@ -101,82 +154,83 @@ impl Stream {
     }
 
     #[inline]
-    fn transfer(
-        &self,
-        direction: PollFlags,
-        mut call: impl FnMut(&Socket, bool) -> io::Result<usize>,
-    ) -> io::Result<usize> {
-        let socket = self.enter()?;
-        let is_unbounded = !scope::may_stop() && self.idle.lock().is_none();
-        let mut result = match is_unbounded || direction == PollFlags::OUT {
-            true => call(socket, is_unbounded),
-            false => self.reads.attempt(|| call(socket, false)),
-        };
-        if must_wait(&result) {
-            result = self.handle.guard(|| self.block(direction, call))?;
-        }
-        if !matches!(result, Ok(1..)) {
-            // A reset by another thread looks like end of file, or like the peer's doing.
-            self.handle.check()?;
+    fn leave(&self, result: io::Result<usize>) -> io::Result<usize> {
+        if matches!(result, Ok(1..)) {
+            self.connection.count_transfer();
+        } else {
+            // A cut by another thread looks like end of file, or like the peer's doing.
+            self.connection.check_after_wait()?;
         }
         result
     }
 
-    fn block(
-        &self,
-        direction: PollFlags,
-        mut call: impl FnMut(&Socket, bool) -> io::Result<usize>,
-    ) -> io::Result<usize> {
-        let socket = self.handle.socket();
-        let idle = self.idle.lock().clone();
-        let mut idleness = idle.map(|timeout| Idleness::new(timeout, socket));
-        let mut may_block = idleness.is_none();
-        loop {
-            if !may_block {
-                let until = idleness.as_ref().map_or(Time::NEVER, Idleness::next_look);
-                poll(&mut [PollFd::new(socket, direction)], until)?;
-            }
-            let result = call(socket, may_block);
+    fn reads_may_block(&self) -> bool {
+        !sys::is_portable() && self.idle_timeout.lock().is_none()
+    }
+
+    fn receive_blocking(&self, buffer: &mut [u8], flags: RecvFlags) -> io::Result<usize> {
+        if self.reads_may_block() {
+            let socket = self.connection.socket();
+            let result = scope::own_wait(|| sys::receive(socket, buffer, flags));
+            // It goes on if a signal came, or somebody has made the descriptor non-blocking.
             if !must_wait(&result) {
                 return result;
             }
-            // A signal came, or somebody has made the descriptor non-blocking.
-            may_block = false;
-            if let Some(idleness) = &mut idleness {
+        }
+        self.poll_and_retry(PollFlags::IN, |socket| {
+            sys::try_receive(socket, buffer, flags)
+        })
+    }
+
+    fn poll_and_retry(
+        &self,
+        interest: PollFlags,
+        mut call: impl FnMut(&Socket) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        let idle_timeout = self.idle_timeout.lock().clone();
+        let mut timer = idle_timeout.map(|timeout| IdleTimer::start(timeout, &self.connection));
+        loop {
+            let until = timer.as_ref().map_or(Time::NEVER, IdleTimer::next_sample);
+            self.connection.wait(interest, until)?;
+            let result = call(self.connection.socket());
+            if !must_wait(&result) {
+                return result;
+            }
+            if let Some(timer) = &mut timer {
                 // A deadline that has passed as well is the cause to report.
-                let verdict = scope::check_now().and_then(|()| idleness.check(socket));
+                let verdict = scope::check_now().and_then(|()| timer.check());
                 verdict.map_err(|cause| self.cut(cause))?;
             }
         }
     }
 
+    /// Gives the first cause, which may be another thread's.
     #[cold]
     fn cut(&self, cause: Error) -> Error {
-        let _ = self.handle.cut(&cause);
-        self.handle.check().err().unwrap_or(cause)
+        let _ = self.connection.cut(&cause);
+        self.connection.check().err().unwrap_or(cause)
     }
 }
 
-fn send_flags(may_block: bool) -> libc::c_int {
-    SEND_FLAGS | if may_block { 0 } else { libc::MSG_DONTWAIT }
-}
-
-/// How many reads in a row were not ready. A client that awaits each reply never finds one ready,
-/// and is spared the system call that would say so. It is only a hint.
+/// Counts how many reads in a row were not ready. A client that awaits each reply never finds one
+/// ready, and is spared the system call that would say so. A wrong guess only costs time.
 #[derive(Debug, Default)]
-struct Readiness(AtomicU32);
+struct ReadPredictor(AtomicU32);
 
-impl Readiness {
-    const TRUSTED_AFTER: u32 = 3;
-    const TESTED_EVERY: u32 = 16;
+impl ReadPredictor {
+    /// After this many misses, reads are assumed not to be ready...
+    const MISSES_TO_ASSUME: u32 = 3;
+    /// ...and only one in this many is tried, to notice when they are again.
+    const TRY_EVERY: u32 = 16;
 
+    /// Calls `read`, or fails with `WouldBlock` if that is what it would probably do.
     #[inline]
     fn attempt(&self, read: impl FnOnce() -> io::Result<usize>) -> io::Result<usize> {
         let misses = self.0.load(Relaxed);
-        let result = match misses < Self::TRUSTED_AFTER || misses.is_multiple_of(Self::TESTED_EVERY)
-        {
-            true => read(),
-            false => Err(io::ErrorKind::WouldBlock.into()),
+        let result = if misses < Self::MISSES_TO_ASSUME || misses.is_multiple_of(Self::TRY_EVERY) {
+            read()
+        } else {
+            Err(io::ErrorKind::WouldBlock.into())
         };
         let misses = if must_wait(&result) {
             misses.wrapping_add(1)
@@ -187,120 +241,3 @@ impl Readiness {
         result
     }
 }
-
-/// The methods and traits of a stream type that wraps a [`Stream`].
-macro_rules! stream_api {
-    ($name:ident) => {
-        use std::io::{IoSlice, Read, Write};
-        use std::net::Shutdown;
-        use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-
-        use rustix::net::RecvFlags;
-
-        impl $name {
-            /// Fails a read or write that waits this long with no byte moving, and resets the
-            /// connection. The scope stays live, and its deadline still applies. `None`, the
-            /// default, turns it off.
-            ///
-            /// On Linux, the peer taking bytes that were written earlier counts as moving, so a slow
-            /// upload survives. A TCP peer on loopback is seen to take each byte. Any other shows only
-            /// when it has freed a good part of its buffer, often tens of kilobytes, so allow it the
-            /// time for that.
-            ///
-            /// # Errors
-            ///
-            /// The cause, if the connection has been reset.
-            #[track_caller]
-            pub fn set_idle_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
-                self.set_idle_timeout_from(std::panic::Location::caller(), timeout)
-            }
-
-            /// Like [`set_idle_timeout`](Self::set_idle_timeout), for a library whose user chose
-            /// the timeout earlier. The error names `location`.
-            ///
-            /// # Errors
-            ///
-            /// The cause, if the connection has been reset.
-            pub fn set_idle_timeout_from(
-                &self,
-                location: &'static std::panic::Location<'static>,
-                timeout: Option<Duration>,
-            ) -> io::Result<()> {
-                self.0.set_idle_timeout(location, timeout)
-            }
-
-            /// Reads without consuming.
-            ///
-            /// # Errors
-            ///
-            /// As for a read.
-            pub fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
-                self.0.receive(buffer, RecvFlags::PEEK)
-            }
-
-            /// Ends one direction, or both, cleanly.
-            ///
-            /// # Errors
-            ///
-            /// The cause, if the connection has been reset, or the system's error.
-            pub fn shutdown(&self, how: Shutdown) -> io::Result<()> {
-                self.0.socket()?.shutdown(how)
-            }
-
-            /// Resets the connection. Calls that are blocked on it wake, and fail with `Cancelled`.
-            ///
-            /// # Errors
-            ///
-            /// If the system refuses to shut the socket down.
-            pub fn abort(&self) -> io::Result<()> {
-                self.0.handle.abort()
-            }
-
-            /// Another handle to this connection, with a copy of its idle timeout.
-            ///
-            /// # Errors
-            ///
-            /// The cause, if the connection has been reset.
-            pub fn try_clone(&self) -> io::Result<$name> {
-                self.0.try_clone().map($name)
-            }
-        }
-
-        impl AsFd for $name {
-            fn as_fd(&self) -> BorrowedFd<'_> {
-                self.0.handle.socket().as_fd()
-            }
-        }
-
-        impl AsRawFd for $name {
-            fn as_raw_fd(&self) -> RawFd {
-                self.as_fd().as_raw_fd()
-            }
-        }
-
-        stream_api!(@io $name);
-        stream_api!(@io &$name);
-    };
-    (@io $type:ty) => {
-        impl Read for $type {
-            fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-                self.0.receive(buffer, RecvFlags::empty())
-            }
-        }
-
-        impl Write for $type {
-            fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-                self.0.send(bytes)
-            }
-
-            fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-                self.0.send_vectored(slices)
-            }
-
-            fn flush(&mut self) -> io::Result<()> {
-                self.0.socket().map(drop)
-            }
-        }
-    };
-}
-pub(super) use stream_api;

@@ -6,14 +6,18 @@ use std::time::Duration;
 
 use socket2::SockAddr;
 
-use super::stream::{Stream, stream_api};
+use super::descriptor::{Family, convert_descriptor};
+use super::stream::Stream;
+use super::stream_api::stream_api;
 use super::{Resolver, ToAddresses, connect};
+use crate::sys::socket as sys;
 
 /// A TCP connection whose every step obeys the current scope.
 ///
 /// A read or write that reports a stop or an idle timeout has reset the connection: it is an error
-/// here, never end of file, and on Linux the peer sees a reset. Every later operation, in any scope,
-/// gives the same cause. Between calls, a stop leaves the stream alone.
+/// here, never end of file. The peer sees a reset: at once on Linux, and on any system by the time
+/// that the stream and its clones are dropped. Every later operation, in any scope, gives the same
+/// cause. Between calls, a stop leaves the stream alone.
 ///
 /// ```
 /// use hardstop::{net::TcpStream, with_timeout};
@@ -30,7 +34,8 @@ use super::{Resolver, ToAddresses, connect};
 #[derive(Debug)]
 pub struct TcpStream(Stream);
 
-stream_api!(TcpStream);
+stream_api!(TcpStream, std::net::TcpStream);
+convert_descriptor!(TcpStream, Family::Ip);
 
 impl TcpStream {
     /// Looks the name up, if it is one, and connects.
@@ -46,22 +51,13 @@ impl TcpStream {
         Stream::new(connect::first_to_answer(&addresses)?).map(TcpStream)
     }
 
-    /// Takes over a std stream. It is made blocking, and its own timeouts are cleared.
-    ///
-    /// # Errors
-    ///
-    /// If the system refuses those changes.
-    pub fn from_std(stream: std::net::TcpStream) -> io::Result<TcpStream> {
-        Stream::new(stream.into()).map(TcpStream)
-    }
-
     /// The address of this end.
     ///
     /// # Errors
     ///
     /// The cause, if the connection has been reset, or the system's error.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        internet(self.0.socket()?.local_addr()?)
+        ip_address(self.0.socket()?.local_addr()?)
     }
 
     /// The address of the other end.
@@ -70,7 +66,7 @@ impl TcpStream {
     ///
     /// As for [`local_addr`](TcpStream::local_addr).
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-        internet(self.0.socket()?.peer_addr()?)
+        ip_address(self.0.socket()?.peer_addr()?)
     }
 
     /// Sets `TCP_NODELAY`, which sends small writes at once.
@@ -79,7 +75,7 @@ impl TcpStream {
     ///
     /// As for [`local_addr`](TcpStream::local_addr).
     pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
-        self.0.socket()?.set_tcp_nodelay(nodelay)
+        sys::unless_peer_has_gone(self.0.socket()?.set_tcp_nodelay(nodelay))
     }
 
     /// Whether `TCP_NODELAY` is set.
@@ -92,6 +88,31 @@ impl TcpStream {
     }
 }
 
-fn internet(address: SockAddr) -> io::Result<SocketAddr> {
-    (address.as_socket()).ok_or_else(|| io::Error::other("the socket is not an IP socket"))
+#[cfg(feature = "client")]
+impl TcpStream {
+    /// Whether there is nothing to read: no bytes, no end of file and no error. It ignores the scope.
+    pub(crate) fn is_quiet(&self) -> bool {
+        let peek = |socket| sys::try_receive(socket, &mut [0], RecvFlags::PEEK);
+        crate::io::must_wait(&self.0.socket().and_then(peek))
+    }
+
+    /// Like `write`, but gives `None` where that would wait while there is something to read.
+    pub(crate) fn write_unless_readable(&self, bytes: &[u8]) -> io::Result<Option<usize>> {
+        use rustix::event::PollFlags;
+
+        use crate::io::{must_wait, require_ready};
+
+        let mut is_readable = false;
+        let written = self.0.send_with(PollFlags::IN | PollFlags::OUT, |socket| {
+            let result = sys::try_send(socket, bytes);
+            is_readable = must_wait(&result) && require_ready(self.0.fd(), PollFlags::IN).is_ok();
+            if is_readable { Ok(0) } else { result }
+        })?;
+        Ok((!is_readable).then_some(written))
+    }
+}
+
+fn ip_address(address: SockAddr) -> io::Result<SocketAddr> {
+    let address = address.as_socket();
+    address.ok_or_else(|| io::Error::other("the socket is not an IP socket"))
 }

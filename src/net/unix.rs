@@ -5,14 +5,16 @@ use std::os::unix::net as std_net;
 use std::path::Path;
 use std::time::Duration;
 
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{Domain, SockAddr, Socket};
 
-use super::stream::{Stream, stream_api};
-use crate::primitives::now;
-use crate::scope;
+use super::descriptor::{Family, convert_descriptor};
+use super::stream::Stream;
+use super::stream_api::stream_api;
+use crate::backoff::Backoff;
+use crate::{scope, sys};
 
-const FIRST_RETRY: Duration = Duration::from_micros(100);
-const LONGEST_RETRY: Duration = Duration::from_millis(20);
+/// The pauses between tries at a listener whose backlog is full.
+const BACKLOG_PAUSES: Backoff = Backoff::new(Duration::from_micros(100), Duration::from_millis(20));
 
 /// A Unix-domain connection that obeys the current scope, by the rules of
 /// [`TcpStream`](super::TcpStream). These sockets have no reset, so the peer of a cut stream sees end
@@ -29,10 +31,14 @@ const LONGEST_RETRY: Duration = Duration::from_millis(20);
 #[derive(Debug)]
 pub struct UnixStream(Stream);
 
-stream_api!(UnixStream);
+stream_api!(UnixStream, std_net::UnixStream);
+convert_descriptor!(UnixStream, Family::Unix);
 
 impl UnixStream {
-    /// Connects to the socket at `path`, and waits while its backlog is full.
+    /// Connects to the socket at `path`.
+    ///
+    /// On Linux it waits while the listener's backlog is full. macOS and the BSDs do not tell a full
+    /// backlog from a socket that nobody listens on, so there both are `ConnectionRefused`.
     ///
     /// # Errors
     ///
@@ -40,16 +46,14 @@ impl UnixStream {
     pub fn connect(path: impl AsRef<Path>) -> io::Result<UnixStream> {
         scope::check()?;
         let address = SockAddr::unix(path)?;
-        let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-        socket.set_nonblocking(true)?;
-        let mut pause = FIRST_RETRY;
+        let socket = sys::socket::nonblocking_stream(Domain::UNIX)?;
+        let mut backoff = BACKLOG_PAUSES;
         // Nothing wakes a blocking connect here, and `poll` cannot wait for room in the backlog.
         while let Err(error) = socket.connect(&address) {
             if error.kind() != io::ErrorKind::WouldBlock {
                 return Err(error);
             }
-            scope::block_on(&Default::default(), now().plus(pause), || false)?;
-            pause = (pause * 2).min(LONGEST_RETRY);
+            backoff.sleep()?;
         }
         Stream::new(socket).map(UnixStream)
     }
@@ -62,15 +66,6 @@ impl UnixStream {
     pub fn pair() -> io::Result<(UnixStream, UnixStream)> {
         let (one, other) = std_net::UnixStream::pair()?;
         Ok((UnixStream::from_std(one)?, UnixStream::from_std(other)?))
-    }
-
-    /// Takes over a std stream. It is made blocking, and its own timeouts are cleared.
-    ///
-    /// # Errors
-    ///
-    /// If the system refuses those changes.
-    pub fn from_std(stream: std_net::UnixStream) -> io::Result<UnixStream> {
-        Stream::new(stream.into()).map(UnixStream)
     }
 
     /// The address of this end.

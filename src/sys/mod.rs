@@ -3,17 +3,15 @@
 #![allow(unsafe_code)]
 
 #[cfg(unix)]
-pub(crate) mod bell;
-#[cfg(unix)]
 pub(crate) mod child;
 pub(crate) mod fork;
 #[cfg(unix)]
-pub(crate) mod nowait;
+pub(crate) mod nonblocking;
 #[cfg(unix)]
 pub(crate) mod processes;
-#[cfg(unix)]
 pub(crate) mod queues;
+pub(crate) mod readiness;
 pub(crate) mod scheduler;
-#[cfg(unix)]
 pub(crate) mod socket;
 pub(crate) mod threads;
+pub(crate) mod wakeup;

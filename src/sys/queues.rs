@@ -1,7 +1,19 @@
 //! How much of what was written to a socket is still on its way. Each count is 0 where it is not
 //! known.
 
+use socket2::Socket;
+
 pub(crate) use os::{unread_by_peer, unsent};
+
+/// A number that changes when the system moves bytes of this connection, in either direction.
+pub(crate) fn traffic(socket: &Socket) -> u64 {
+    #[cfg(target_os = "linux")]
+    if let Some(total) = os::acknowledged_and_received(socket) {
+        return total;
+    }
+    let unread = rustix::io::ioctl_fionread(socket).unwrap_or(0);
+    unread << 32 | u64::from(unsent(socket))
+}
 
 #[cfg(target_os = "linux")]
 mod os {
@@ -30,15 +42,30 @@ mod os {
         bytes.cast_unsigned()
     }
 
+    /// The totals of a TCP connection, whichever descriptor the bytes went through.
+    pub(super) fn acknowledged_and_received(socket: &Socket) -> Option<u64> {
+        /// Where `struct tcp_info` has `tcpi_bytes_acked` and `tcpi_bytes_received`, in 8-byte words.
+        const ACKNOWLEDGED_AT: usize = 15;
+        const RECEIVED_AT: usize = 16;
+
+        let mut info = [0_u64; RECEIVED_AT + 1];
+        let mut size = size_of_val(&info) as libc::socklen_t;
+        let (fd, value) = (socket.as_raw_fd(), info.as_mut_ptr().cast());
+        // SAFETY: the descriptor is open, and the kernel writes at most `size` bytes to `info`.
+        unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, value, &raw mut size) };
+        // It stays 0 on other sockets, and under gVisor, which keeps no totals.
+        Some(info[ACKNOWLEDGED_AT].wrapping_add(info[RECEIVED_AT])).filter(|&total| total != 0)
+    }
+
     /// The bytes that a TCP peer on loopback has been given but has not read.
     ///
     /// TCP tells of a read only once a segment and a sixteenth of the buffer are free, and on loopback
     /// that is hundreds of kilobytes. There the other end is this kernel's too, and sock_diag(7) says.
     pub(crate) fn unread_by_peer(socket: &Socket) -> u32 {
-        ask(socket).unwrap_or(0)
+        query_peer(socket).unwrap_or(0)
     }
 
-    fn ask(socket: &Socket) -> Option<u32> {
+    fn query_peer(socket: &Socket) -> Option<u32> {
         let peer = socket.peer_addr().ok()?.as_socket();
         let peer = peer.filter(|peer| peer.ip().to_canonical().is_loopback())?;
         let request = request(peer, socket.local_addr().ok()?.as_socket()?);
@@ -88,6 +115,19 @@ mod os {
 mod os {
     use socket2::Socket;
 
+    #[cfg(target_vendor = "apple")]
+    pub(crate) fn unsent(socket: &Socket) -> u32 {
+        use std::os::fd::AsRawFd;
+
+        let mut bytes: libc::c_int = 0;
+        let mut size = size_of_val(&bytes) as libc::socklen_t;
+        let (fd, value) = (socket.as_raw_fd(), (&raw mut bytes).cast());
+        // SAFETY: the descriptor is open, and the kernel writes at most `size` bytes to `bytes`.
+        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_NWRITE, value, &raw mut size) };
+        bytes.cast_unsigned()
+    }
+
+    #[cfg(not(target_vendor = "apple"))]
     pub(crate) fn unsent(_: &Socket) -> u32 {
         0
     }

@@ -12,7 +12,7 @@ use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread};
 
-use crate::sys::bell::Bell;
+use crate::sys::wakeup::WakeupFd;
 
 /// Some systems take the timeout as an int of milliseconds, which holds 24 days.
 const LONGEST_POLL: Duration = Duration::from_secs(24 * 24 * 60 * 60);
@@ -121,16 +121,16 @@ fn set_no_sigpipe(pipe: BorrowedFd<'_>, on: bool) {
 
 /// Each wait ends when what it waits for is ready, at its timeout, or once `wake` has been called.
 /// It may also end for no reason.
-pub(crate) struct Poller(Bell);
+pub(crate) struct Poller(WakeupFd);
 
 impl Poller {
     pub(crate) fn new() -> io::Result<Poller> {
-        Bell::new().map(Poller)
+        WakeupFd::new().map(Poller)
     }
 
     /// Ends the current wait and every later one.
     pub(crate) fn wake(&self) {
-        self.0.ring();
+        self.0.wake();
     }
 
     /// Waits until one of `readers` has bytes or has ended, or until `exit` has happened.
@@ -162,8 +162,8 @@ impl Poller {
         sources: impl IntoIterator<Item = PollFd<'a>>,
         timeout: Option<Duration>,
     ) -> io::Result<()> {
-        let bell = PollFd::new(&self.0, PollFlags::IN);
-        let mut fds: smallvec::SmallVec<[_; 4]> = sources.into_iter().chain([bell]).collect();
+        let wakeup = PollFd::from_borrowed_fd(self.0.fd(), PollFlags::IN);
+        let mut fds: smallvec::SmallVec<[_; 4]> = sources.into_iter().chain([wakeup]).collect();
         let timeout = timeout.map(|timeout| Timespec::try_from(timeout.min(LONGEST_POLL)));
         let timeout = timeout.transpose().map_err(io::Error::other)?;
         match rustix::event::poll(&mut fds, timeout.as_ref()) {

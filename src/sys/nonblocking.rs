@@ -2,8 +2,9 @@
 //!
 //! That flag belongs to the open file, which other processes may share. In order of preference:
 //! 1. A flag on the call: `MSG_DONTWAIT` for sockets, and `RWF_NOWAIT` for pipes. Older kernels
-//!    refuse the latter, and even new ones do for FIFOs and terminals.
-//! 2. A *twin*: the same pipe or terminal opened again through `/proc`, with flags of its own.
+//!    refuse the latter, and even new ones do for FIFOs and terminals. gVisor ignores it, and macOS
+//!    ignores the former on a write.
+//! 2. The same pipe or terminal, *reopened* through `/proc` with flags of its own.
 //! 3. A plain call once the descriptor is ready, writing no more than readiness promises room for.
 
 use std::io;
@@ -13,22 +14,26 @@ use std::sync::OnceLock;
 use rustix::fs::FileType;
 use rustix::io::{read, write};
 use rustix::net::{RecvFlags, recv};
-use socket2::SockRef;
+use socket2::{SockRef, Type};
 
-use super::socket::SEND_FLAGS;
+use super::socket::{SEND_FLAGS, is_portable};
 
 /// Terminals promise no amount of room. This is well under what their drivers buffer.
 const TERMINAL_CHUNK: usize = 128;
+/// A writable socket has room for `SO_SNDLOWAT` bytes, which is 1024 or more on macOS and the BSDs.
+const SOCKET_CHUNK: usize = 1024;
 
-pub(crate) struct NoWait {
+pub(crate) struct NonBlocking {
     kind: Kind,
-    /// Set once the flag has been refused.
-    twin: OnceLock<Option<OwnedFd>>,
+    /// Set once the flag has proved of no use.
+    reopened: OnceLock<Option<OwnedFd>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
-    Socket,
+    StreamSocket,
+    /// Each write is one message, so it cannot be split.
+    MessageSocket,
     Pipe,
     Terminal,
     Device,
@@ -36,17 +41,20 @@ enum Kind {
     File,
 }
 
-impl NoWait {
-    pub(crate) fn new(fd: BorrowedFd<'_>) -> NoWait {
+impl NonBlocking {
+    pub(crate) fn new(fd: BorrowedFd<'_>) -> NonBlocking {
         let kind = match rustix::fs::fstat(fd).map(|it| FileType::from_raw_mode(it.st_mode)) {
-            Ok(FileType::Socket) => Kind::Socket,
+            Ok(FileType::Socket) => match SockRef::from(&fd).r#type() {
+                Ok(Type::STREAM) => Kind::StreamSocket,
+                _ => Kind::MessageSocket,
+            },
             Ok(FileType::Fifo) => Kind::Pipe,
             Ok(FileType::RegularFile | FileType::BlockDevice) => Kind::File,
             _ if rustix::termios::isatty(fd) => Kind::Terminal,
             _ => Kind::Device,
         };
-        let twin = OnceLock::new();
-        NoWait { kind, twin }
+        let reopened = OnceLock::new();
+        NonBlocking { kind, reopened }
     }
 
     /// `ready` must fail with `WouldBlock` unless `fd` is readable.
@@ -58,17 +66,19 @@ impl NoWait {
         ready: impl FnOnce() -> io::Result<()>,
     ) -> io::Result<usize> {
         match self.kind {
-            Kind::Socket => return Ok(recv(fd, buffer, RecvFlags::DONTWAIT)?.0),
+            Kind::StreamSocket | Kind::MessageSocket => {
+                return Ok(recv(fd, buffer, RecvFlags::DONTWAIT)?.0);
+            }
             Kind::File => return Ok(read(fd, buffer)?),
             _ => {}
         }
-        if self.may_take_flag()
+        if self.may_pass_flag()
             && let Some(result) = os::read_flagged(fd, buffer)
         {
             return result;
         }
-        match self.twin(fd) {
-            Some(twin) => Ok(read(twin, buffer)?),
+        match self.reopened(fd) {
+            Some(reopened) => Ok(read(reopened, buffer)?),
             None => ready().and_then(|()| Ok(read(fd, buffer)?)),
         }
     }
@@ -82,36 +92,49 @@ impl NoWait {
         ready: impl FnOnce() -> io::Result<()>,
     ) -> io::Result<usize> {
         let room = match self.kind {
-            Kind::Socket => {
-                return SockRef::from(&fd).send_with_flags(bytes, SEND_FLAGS | libc::MSG_DONTWAIT);
-            }
+            Kind::StreamSocket => return send(fd, bytes, SOCKET_CHUNK, ready),
+            Kind::MessageSocket => return send(fd, bytes, usize::MAX, ready),
             Kind::File => return Ok(write(fd, bytes)?),
             Kind::Pipe => rustix::pipe::PIPE_BUF,
             Kind::Terminal => TERMINAL_CHUNK,
             // A device may take each write as one packet, so it is not split.
             Kind::Device => usize::MAX,
         };
-        if self.may_take_flag()
+        if self.may_pass_flag()
             && let Some(result) = os::write_flagged(fd, bytes)
         {
             return result;
         }
-        match self.twin(fd) {
-            Some(twin) => Ok(write(twin, bytes)?),
+        match self.reopened(fd) {
+            Some(reopened) => Ok(write(reopened, bytes)?),
             None => ready().and_then(|()| Ok(write(fd, &bytes[..bytes.len().min(room)])?)),
         }
     }
 
     #[inline]
-    fn may_take_flag(&self) -> bool {
-        self.kind == Kind::Pipe && self.twin.get().is_none()
+    fn may_pass_flag(&self) -> bool {
+        self.kind == Kind::Pipe && self.reopened.get().is_none() && os::heeds_flags()
     }
 
-    fn twin(&self, fd: BorrowedFd<'_>) -> Option<&OwnedFd> {
-        self.twin
-            .get_or_init(|| os::open_twin(fd, self.kind))
+    fn reopened(&self, fd: BorrowedFd<'_>) -> Option<&OwnedFd> {
+        self.reopened
+            .get_or_init(|| os::reopen(fd, self.kind))
             .as_ref()
     }
+}
+
+/// Where the flag may be ignored, this waits for readiness and sends no more than `room`.
+fn send(
+    fd: BorrowedFd<'_>,
+    mut bytes: &[u8],
+    room: usize,
+    ready: impl FnOnce() -> io::Result<()>,
+) -> io::Result<usize> {
+    if is_portable() {
+        ready()?;
+        bytes = &bytes[..bytes.len().min(room)];
+    }
+    SockRef::from(&fd).send_with_flags(bytes, SEND_FLAGS | libc::MSG_DONTWAIT)
 }
 
 #[cfg(target_os = "linux")]
@@ -119,6 +142,7 @@ mod os {
     use std::io::{self, IoSlice, IoSliceMut};
     use std::ops::RangeInclusive;
     use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+    use std::sync::OnceLock;
 
     use rustix::fs::{Mode, OFlags, fcntl_getfl, fstat, major, open};
     use rustix::io::{Errno, ReadWriteFlags, preadv2, pwritev2};
@@ -130,6 +154,22 @@ mod os {
     /// The major numbers of `/dev/pts/*`. Opening any other device again may have effects: the
     /// master side, for one, would make a new terminal.
     const PSEUDO_TERMINALS: RangeInclusive<u32> = 136..=143;
+
+    /// Whether the kernel looks at the flags of a call on a pipe. One that does refuses a flag that
+    /// does not exist. Trying the real flag would block on one that does not.
+    #[inline]
+    pub(super) fn heeds_flags() -> bool {
+        static ANSWER: OnceLock<bool> = OnceLock::new();
+        if let Some(&answer) = ANSWER.get() {
+            return answer;
+        }
+        let Ok((_reader, writer)) = io::pipe() else {
+            return false;
+        };
+        let no_such_flag = ReadWriteFlags::from_bits_retain(1 << 30);
+        let written = pwritev2(&writer, &[IoSlice::new(b"?")], HERE, no_such_flag);
+        *ANSWER.get_or_init(|| written == Err(Errno::OPNOTSUPP))
+    }
 
     #[inline]
     pub(super) fn read_flagged(fd: BorrowedFd<'_>, buffer: &mut [u8]) -> Option<io::Result<usize>> {
@@ -152,7 +192,7 @@ mod os {
         }
     }
 
-    pub(super) fn open_twin(fd: BorrowedFd<'_>, kind: Kind) -> Option<OwnedFd> {
+    pub(super) fn reopen(fd: BorrowedFd<'_>, kind: Kind) -> Option<OwnedFd> {
         let original = fstat(fd).ok()?;
         let is_pseudo_terminal =
             kind == Kind::Terminal && PSEUDO_TERMINALS.contains(&major(original.st_rdev));
@@ -171,6 +211,10 @@ mod os {
     use std::io;
     use std::os::fd::{BorrowedFd, OwnedFd};
 
+    pub(super) fn heeds_flags() -> bool {
+        false
+    }
+
     pub(super) fn read_flagged(_: BorrowedFd<'_>, _: &mut [u8]) -> Option<io::Result<usize>> {
         None
     }
@@ -179,7 +223,7 @@ mod os {
         None
     }
 
-    pub(super) fn open_twin(_: BorrowedFd<'_>, _: super::Kind) -> Option<OwnedFd> {
+    pub(super) fn reopen(_: BorrowedFd<'_>, _: super::Kind) -> Option<OwnedFd> {
         None
     }
 }
