@@ -6,6 +6,7 @@ mod blocking;
 mod chart;
 mod fetch;
 mod lateness;
+mod locks;
 mod measure;
 mod pool;
 mod report;
@@ -27,6 +28,7 @@ fn groups() -> Vec<Group> {
     let modules = [
         scopes::GROUPS,
         tokens::GROUPS,
+        locks::GROUPS,
         streams::GROUPS,
         lateness::GROUPS,
         pool::GROUPS,
