@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use crate::error::Error;
 use crate::panics;
 use crate::primitives::now;
 
@@ -84,3 +85,15 @@ impl Span {
         work()
     }
 }
+
+/// Records a stop as a `tracing` event, in the span of the code that is the first to see it.
+#[cfg(feature = "tracing")]
+pub(crate) fn record_stop(cause: &Error) {
+    if crate::watchdog::dispatch::may_run_user_code() {
+        let record = || tracing::info!(target: "hardstop", %cause, "scope stopped");
+        panics::contain("the tracing subscriber", record);
+    }
+}
+
+#[cfg(not(feature = "tracing"))]
+pub(crate) fn record_stop(_: &Error) {}

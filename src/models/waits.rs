@@ -7,14 +7,26 @@ use std::task::{Context, Poll, Wake, Waker};
 use loom::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{Event, MS, advance, explore, reach, spawn, spawn_with, until_stopped, word, words};
-use crate::scope::guarded;
+use crate::scope::{Action, guarded};
 use crate::{Error, Token, WaitForStop, sleep};
+
+struct Kill<F>(F);
+
+impl<F: Fn() + Send + Sync> Action for Kill<F> {
+    fn stopped(&self, _: &Error) {
+        self.0();
+    }
+}
+
+fn kill_with(kill: impl Fn() + Send + Sync + 'static) -> Arc<dyn Action> {
+    Arc::new(Kill(kill))
+}
 
 /// Runs a guarded call under `token`. Once `afterwards` has returned, the stop is over.
 fn guard_against(token: &Token, afterwards: impl FnOnce()) -> String {
     let killed = Arc::new(AtomicBool::new(false));
     let kill = killed.clone();
-    let result = token.run(|| guarded(move |_| kill.store(true, Relaxed), || ()));
+    let result = token.run(|| guarded(kill_with(move || kill.store(true, Relaxed)), || ()));
     assert_eq!(killed.load(Relaxed), result.is_err(), "on return");
     afterwards();
     assert_eq!(killed.load(Relaxed), result.is_err(), "later");
@@ -49,7 +61,7 @@ fn the_watchdog_kills_a_guarded_call_that_is_blocked() {
         let killed = Event::default();
         let switch = killed.clone();
         advance(2 * MS);
-        let result = token.run(|| guarded(move |_| switch.set(), || killed.wait()));
+        let result = token.run(|| guarded(kill_with(move || switch.set()), || killed.wait()));
         assert_eq!(word(&result), "timeout");
     });
 }

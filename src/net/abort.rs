@@ -47,6 +47,7 @@ const RETRIES: usize = 6;
 pub struct AbortHandle(Arc<ForeignSocket>);
 
 struct ForeignSocket {
+    me: Weak<ForeignSocket>,
     socket: Socket,
     cause: OnceLock<Error>,
     /// Set when guarded work returns after a cut, so that nothing is left to wake.
@@ -62,7 +63,8 @@ impl AbortHandle {
     pub fn new(socket: &impl AsFd) -> io::Result<AbortHandle> {
         let socket = Socket::from(socket.as_fd().try_clone_to_owned()?);
         socket.r#type()?;
-        Ok(AbortHandle(Arc::new(ForeignSocket {
+        Ok(AbortHandle(Arc::new_cyclic(|me| ForeignSocket {
+            me: me.clone(),
             socket,
             cause: OnceLock::new(),
             work_has_returned: AtomicBool::new(false),
@@ -79,8 +81,7 @@ impl AbortHandle {
     /// other. The socket is then of no further use. If that was so on entry, `work` does not run.
     pub fn guard<T>(&self, work: impl FnOnce() -> T) -> Result<T, Error> {
         self.0.check()?;
-        let socket = self.0.clone();
-        let outcome = scope::guarded(move |cause| drop(socket.cut(cause)), work);
+        let outcome = scope::guarded(self.0.clone(), work);
         if let Err(cause) = self.0.check() {
             self.0.work_has_returned.store(true, Relaxed);
             // A kernel that refused while the work was blocked allows it now.
@@ -100,6 +101,12 @@ impl AbortHandle {
     }
 }
 
+impl scope::Action for ForeignSocket {
+    fn stopped(&self, cause: &Error) {
+        let _ = self.cut(cause);
+    }
+}
+
 impl ForeignSocket {
     /// Fails with the first cause that the socket was reset for.
     #[inline]
@@ -108,13 +115,13 @@ impl ForeignSocket {
     }
 
     #[cold]
-    fn cut(self: &Arc<Self>, cause: &Error) -> io::Result<()> {
+    fn cut(&self, cause: &Error) -> io::Result<()> {
         self.cause.get_or_init(|| cause.clone());
         if reset_now(&self.socket)? {
             return Ok(());
         }
         stop_reads_first(&self.socket)?;
-        let socket = Arc::downgrade(self);
+        let socket = self.me.clone();
         if dispatch::run(move || finish_cut(&socket)) {
             Ok(())
         } else {

@@ -24,7 +24,7 @@ use socket2::Socket;
 use crate::error::Error;
 use crate::io::wait::poll;
 use crate::primitives::{Mutex, Time, now};
-use crate::scope;
+use crate::scope::{self, Action};
 use crate::sys::socket::{is_portable, reset_now, reset_on_close};
 use crate::sys::wakeup::WakeupFd;
 
@@ -42,6 +42,12 @@ pub(crate) struct Connection {
     wakeup: Mutex<Weak<WakeupFd>>,
     /// The portable way needs it for every wait, and it is dear to make on Windows.
     kept_wakeup: OnceLock<Arc<WakeupFd>>,
+}
+
+impl Action for Connection {
+    fn stopped(&self, cause: &Error) {
+        let _ = self.cut(cause);
+    }
 }
 
 impl Connection {
@@ -84,8 +90,7 @@ impl Connection {
     /// cause if it has been cut, by whichever thread.
     #[inline]
     pub(super) fn guard<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> Result<T, Error> {
-        let connection = self.clone();
-        let outcome = scope::guarded(move |cause| drop(connection.cut(cause)), work);
+        let outcome = scope::guarded(self.clone(), work);
         self.check_after_wait().and(outcome)
     }
 

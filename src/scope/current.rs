@@ -1,58 +1,63 @@
 //! The scope that a thread is in.
 //!
 //! `with_timeout` only writes `limit`, and keeps the outer one on the call stack. Such a deadline is
-//! *pending*. It becomes a node when something has to refer to it: a token, a blocking call, or
-//! its own stop. Tokens that the thread runs under, and shields, are entries in `stack`.
+//! *pending*. It becomes a node when something has to refer to it: a token, or its own stop. Tokens
+//! that the thread runs under, and shields, are entries in `stack`.
 //!
 //! Invariants:
 //! 1. The current scope is the top entry's node, tightened by `limit` if that is earlier.
-//! 2. While the flag is down, the top node lists it as a watcher and the slot covers a pending
-//!    deadline. Entering a node only raises the flag, so work that never checks never registers.
-//! 3. Leaving an entry raises the flag, because a look inside it restored 2 only for that entry.
+//! 2. While the flag is down, any stop of the current scope will raise it: the top node lists this
+//!    thread as a watcher, and the thread's timer is set for no later than a pending deadline.
+//!    `refresh` is what lowers the flag, and it makes both true.
+//! 3. Entering a node that does not list the thread only raises the flag, so short work takes no
+//!    lock. Leaving an entry raises it too, since 2 may have been true of that entry alone.
 //! 4. `stack` is never borrowed while a stop spreads, since that may call a waker.
 
 use std::cell::{Cell, RefCell};
-use std::mem::ManuallyDrop;
 use std::panic::Location;
-use std::rc::Rc;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::cause::{Limit, When};
-use super::flag::Slot;
-use super::node::{Node, Watcher};
+use super::node::{Context, Node};
+use super::slot::SlotOwner;
+use super::watchers::{Place, Watcher};
+use super::{Pausable, Tag};
+use crate::diagnostics::{self, Warning};
 use crate::error::Error;
-use crate::primitives::{self, Time, per_thread};
+use crate::primitives::{self, Time};
 use crate::watchdog::Clock;
 
-/// How far ahead arming files, so that a finished scope does not keep the watchdog for long.
-const FIRST_FILING: Duration = Duration::from_secs(30);
+/// How far ahead the timer is set at most, so that a finished scope does not keep the watchdog long.
+const LONGEST_TIMER: Duration = Duration::from_secs(30);
+/// The first checks under a node read its state, which is cheaper than being listed in it. The
+/// models are there to test the listing.
+const CHECKS_BEFORE_LISTING: u8 = if cfg!(hardstop_loom) { 0 } else { 8 };
+/// A scope that is left this long after a deadline that nothing noticed is worth a warning.
+const OVERRUN: Duration = Duration::from_millis(200);
 
-per_thread! {
-    static CURRENT: Current = Current::new();
-}
-
-per_thread! {
-    /// Stands in once `CURRENT` has been destroyed. It has no destructor, so it is always there.
-    static LATE: ManuallyDrop<Cell<Option<Rc<Current>>>> = const { ManuallyDrop::new(Cell::new(None)) };
-}
+static OVERRUN_WARNING: Warning = Warning::new();
 
 pub(super) struct Current {
-    slot: Slot,
+    pub(super) slot: SlotOwner,
     limit: Cell<Limit>,
     /// The length of `stack`, and whether its top has a manual clock, readable with no borrow.
     depth: Cell<usize>,
     has_manual_clock: Cell<bool>,
+    checks_before_listing: Cell<u8>,
     stack: RefCell<Vec<Entry>>,
-    /// The node that was left last still lists the flag, so entering it again takes no lock.
-    last_left: Cell<Option<(Weak<Node>, usize)>>,
+    /// The node that was left last still lists the thread, so entering it again takes no lock.
+    last_left: Cell<Option<(Weak<Node>, Place)>>,
+    pub(super) tag: RefCell<Option<Tag>>,
+    /// The innermost `interrupt`, unless the thread is in something that it must leave alone.
+    pub(super) interrupt: Cell<Option<Arc<dyn Pausable>>>,
 }
 
 struct Entry {
     /// `None` for a shield.
     node: Option<Arc<Node>>,
-    /// Where the node lists the flag. `None` until the first look, and if it had stopped by then.
-    place: Option<usize>,
+    /// Where the node lists the thread. `None` until a `refresh`, and if it had stopped by then.
+    place: Option<Place>,
     /// `false` for a pending deadline that became a node, which nobody can cancel by itself.
     entered: bool,
 }
@@ -62,65 +67,36 @@ pub(super) struct Frame<'a> {
     current: &'a Current,
     limit: Limit,
     depth: usize,
-}
-
-/// Calls `work` with this thread's state.
-#[inline]
-pub(super) fn with<T>(work: impl FnOnce(&Current) -> T) -> T {
-    let mut work = Some(work);
-    let mut call = |current: &Current| work.take().expect("called once")(current);
-    match CURRENT.try_with(&mut call) {
-        Ok(value) => value,
-        Err(_) => with_late(call),
-    }
-}
-
-#[inline]
-pub(super) fn check() -> Result<(), Error> {
-    match CURRENT.try_with(|current| current.slot.is_raised()) {
-        Ok(false) => Ok(()),
-        _ => check_now(),
-    }
-}
-
-/// Like `check`, but it reads the clock and does not wait for the watchdog.
-#[cold]
-pub(crate) fn check_now() -> Result<(), Error> {
-    with(Current::check_now)
-}
-
-/// Serves scopes in thread-local destructors. The outermost use frees the state again.
-#[cold]
-fn with_late<T>(work: impl FnOnce(&Current) -> T) -> T {
-    struct Restore(Option<Rc<Current>>);
-
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            LATE.with(|late| late.set(self.0.take()));
-        }
-    }
-
-    let outer = Restore(LATE.with(|late| late.take()));
-    let current = outer.0.clone().unwrap_or_else(|| Rc::new(Current::new()));
-    LATE.with(|late| late.set(Some(current.clone())));
-    work(&current)
+    /// `false` where the work is expected to outlast its deadline, as on a helper.
+    warns_of_overrun: bool,
 }
 
 impl Current {
-    fn new() -> Current {
+    pub(super) fn new() -> Current {
         Current {
-            slot: Slot::new(),
+            slot: SlotOwner::new(),
             limit: Cell::new(Limit::NONE),
             depth: Cell::new(0),
             has_manual_clock: Cell::new(false),
+            checks_before_listing: Cell::new(0),
             stack: RefCell::default(),
             last_left: Cell::new(None),
+            tag: RefCell::new(None),
+            interrupt: Cell::new(None),
         }
     }
 
     #[inline]
     pub(super) fn deadline(&self) -> Time {
         self.limit.get().at
+    }
+
+    /// When a timed wait in the kernel should end. A manual clock's deadline is no such time.
+    pub(super) fn system_deadline(&self) -> Time {
+        if self.has_manual_clock.get() {
+            return Time::NEVER;
+        }
+        self.deadline()
     }
 
     /// `false` if nothing can stop this thread.
@@ -137,10 +113,25 @@ impl Current {
 
     #[inline]
     pub(super) fn clock(&self) -> Clock {
-        match self.has_manual_clock.get() {
-            true => self.with_top(|top| top.clock()).unwrap_or_default(),
-            false => Clock::System,
+        if !self.has_manual_clock.get() {
+            return Clock::System;
         }
+        self.with_top(|top| top.clock()).unwrap_or_default()
+    }
+
+    /// For a token that is made on this thread.
+    #[inline]
+    pub(super) fn context(&self) -> Context {
+        Context {
+            clock: self.clock(),
+            tag: self.tag.borrow().clone(),
+        }
+    }
+
+    /// For a node that only this thread enters.
+    pub(super) fn untagged_context(&self) -> Context {
+        let clock = self.clock();
+        Context { clock, tag: None }
     }
 
     /// Runs `work` with the deadline in force.
@@ -162,7 +153,7 @@ impl Current {
         let _frame = if limit.at >= self.deadline() {
             if limit.began_expired() {
                 // So has the enclosing deadline, though the watchdog may not have got to it.
-                let _ = check_now();
+                self.stopped_node(now);
             }
             None
         } else if self.slot.covers(limit.at) && !limit.began_expired() && !manual {
@@ -184,6 +175,7 @@ impl Current {
             current: self,
             limit: self.limit.replace(limit),
             depth: self.depth.get(),
+            warns_of_overrun: true,
         }
     }
 
@@ -191,69 +183,138 @@ impl Current {
     fn arm(&self, limit: Limit, now: Time) -> Frame<'_> {
         if limit.began_expired() {
             // An enclosing deadline that has passed unnoticed is the first cause.
-            let _ = self.check_now();
+            self.stopped_node(now);
         }
         let frame = self.frame(limit);
         if limit.began_expired() || self.has_manual_clock.get() {
             self.node();
         } else {
-            // Filing early lets the tighter deadlines that follow find themselves covered.
-            self.file(now.plus((limit.at.since(now) / 2).min(FIRST_FILING)));
+            // An early timer also serves the tighter deadlines that follow.
+            self.raise_by(now.plus((limit.at.since(now) / 2).min(LONGEST_TIMER)));
         }
         frame
     }
 
-    fn file(&self, at: Time) {
-        if let Err(no_watchdog) = self.slot.file(at) {
-            self.node().inspect(|node| node.cancel(no_watchdog));
+    fn raise_by(&self, at: Time) {
+        if let Err(no_watchdog) = self.slot.raise_by(at)
+            && let Some(node) = self.node()
+        {
+            node.cancel(no_watchdog);
         }
     }
 
+    /// Enters `node`, which stops whenever the current scope does.
+    #[inline]
+    pub(super) fn enter(&self, node: Arc<Node>) -> Frame<'_> {
+        let frame = self.frame(node.limit);
+        self.push(Some(node), true);
+        frame
+    }
+
     /// Replaces the current scope with `node`, or with none.
-    pub(super) fn enter(&self, node: Option<Arc<Node>>) -> Frame<'_> {
-        let frame = self.frame(node.as_ref().map_or(Limit::NONE, |node| node.limit));
+    pub(super) fn isolate(&self, node: Option<Arc<Node>>) -> Frame<'_> {
+        let mut frame = self.frame(node.as_ref().map_or(Limit::NONE, |node| node.limit));
+        frame.warns_of_overrun = false;
         self.push(node, true);
         frame
     }
 
     /// The current scope as a node, if there is a scope.
+    #[inline]
     pub(super) fn node(&self) -> Option<Arc<Node>> {
-        let top = self.with_top(Arc::clone);
+        let top = self.top();
         if !self.is_pending() {
             return top;
         }
-        let clock = self.clock();
-        let node = Node::with_deadline(top, &clock, self.limit.get(), clock.now());
+        let now = self.clock().now();
+        let node = Node::with_deadline(top, self.untagged_context(), self.limit.get(), now);
         self.push(Some(node.clone()), false);
         Some(node)
     }
 
-    fn check_now(&self) -> Result<(), Error> {
-        self.check_at(self.now_if_limited())
+    /// The current scope without its pending deadline.
+    #[inline]
+    pub(super) fn top(&self) -> Option<Arc<Node>> {
+        self.with_top(Arc::clone)
     }
 
-    /// The time matters only to a deadline, so with none the clock is not read.
-    pub(super) fn now_if_limited(&self) -> Time {
-        match self.deadline() {
-            Time::NEVER => Time(0),
-            _ => self.clock().now(),
+    /// The pending deadline and the address of the top node, as a blocked call lists them.
+    #[inline]
+    pub(super) fn pending_and_top(&self) -> (Limit, usize) {
+        let limit = self.limit.get();
+        match self.with_top(|top| (top.limit.at, top.address())) {
+            None => (limit, 0),
+            Some((at, address)) if limit.at < at => (limit, address),
+            Some((_, address)) => (Limit::NONE, address),
         }
     }
 
+    /// Makes the pending deadline, which has passed, the cause of this scope's stop. A cancel from
+    /// just before it may still be on its way here, but a socket has been reset for the deadline.
+    pub(super) fn expire_pending(&self) {
+        if self.is_pending() {
+            let limit = self.limit.get();
+            let node = Node::new(None, self.untagged_context(), limit);
+            node.expire();
+            self.push(Some(node), false);
+        }
+    }
+
+    /// Fails if the scope has stopped or its deadline has passed by `now`.
+    #[inline]
     pub(super) fn check_at(&self, now: Time) -> Result<(), Error> {
+        self.stopped_node(now).map_or(Ok(()), |node| node.check())
+    }
+
+    /// `check`, once it has found the flag raised.
+    pub(super) fn check_raised(&self) -> Result<(), Error> {
+        let now = self.now_if_limited();
+        match self.checks_before_listing.get().checked_sub(1) {
+            Some(left) => self.checks_before_listing.set(left),
+            None => self.refresh(now),
+        }
+        self.check_at(now)
+    }
+
+    /// The time matters only to a deadline, so with none the clock is not read.
+    #[inline]
+    pub(super) fn now_if_limited(&self) -> Time {
+        match self.deadline() {
+            Time::NEVER => Time(0),
+            _ if self.has_manual_clock.get() => self.manual_now(),
+            _ => primitives::now(),
+        }
+    }
+
+    /// Lowers the flag. Follow it with `stopped_node`, which raises it again for a stop.
+    pub(super) fn refresh(&self, now: Time) {
         self.slot.lower();
         self.watch_top();
         let deadline = self.deadline();
         if now < deadline && self.is_pending() && !self.slot.covers(deadline) {
-            self.file(deadline.min(now.plus(FIRST_FILING)));
+            self.raise_by(deadline.min(now.plus(LONGEST_TIMER)));
         }
-        if now < deadline && self.with_top(|top| top.is_live()).unwrap_or(true) {
-            return Ok(());
-        }
-        self.slot.raise();
-        self.node().map_or(Ok(()), |node| node.check_at(now))
     }
 
+    /// The current scope's node, if it has stopped or its deadline has passed by `now`.
+    #[inline]
+    fn stopped_node(&self, now: Time) -> Option<Arc<Node>> {
+        if now < self.deadline() && self.is_top_live() {
+            return None;
+        }
+        self.slot.raise();
+        let node = self.node()?;
+        node.expire_if_due(now);
+        Some(node)
+    }
+
+    /// Only reads atomics, so it may be called under a lock.
+    #[inline]
+    pub(super) fn is_top_live(&self) -> bool {
+        self.with_top(|top| top.is_live()).unwrap_or(true)
+    }
+
+    #[inline]
     fn is_pending(&self) -> bool {
         self.deadline() < self.with_top(|top| top.limit.at).unwrap_or(Time::NEVER)
     }
@@ -264,12 +325,13 @@ impl Current {
     }
 
     fn push(&self, node: Option<Arc<Node>>, entered: bool) {
-        let place = node.as_ref().and_then(|node| self.place_kept_in(node));
-        if node
-            .as_ref()
-            .is_some_and(|node| place.is_none() || !node.is_live())
-        {
-            self.slot.raise();
+        let mut place = None;
+        if let Some(node) = &node {
+            place = self.place_kept_in(node);
+            if place.is_none() || !node.is_live() {
+                self.slot.raise();
+                self.checks_before_listing.set(CHECKS_BEFORE_LISTING);
+            }
         }
         self.stack.borrow_mut().push(Entry {
             node,
@@ -279,49 +341,63 @@ impl Current {
         self.stack_changed();
     }
 
-    fn place_kept_in(&self, node: &Node) -> Option<usize> {
+    fn place_kept_in(&self, node: &Arc<Node>) -> Option<Place> {
         let mut last_left = self.last_left.take();
         let kept = last_left.take_if(|(last, _)| node.is(last));
         self.last_left.set(last_left);
-        kept.map(|(_, place)| place)
+        let (_, place) = kept?;
+        node.restart_inherited_timers();
+        Some(place)
     }
 
     fn watch_top(&self) {
         let stack = self.stack.borrow();
         let Some(Entry {
             node: Some(node),
-            place: None,
+            place,
             ..
         }) = stack.last()
         else {
             return;
         };
-        let (node, top) = (node.clone(), stack.len() - 1);
+        if place.is_some() && !node.is_inherited() {
+            return;
+        }
+        let (node, place, top) = (node.clone(), *place, stack.len() - 1);
         drop(stack);
-        let place = node.watch(Watcher::Thread(self.slot.flag.clone()));
-        self.stack.borrow_mut()[top].place = place.ok();
+        node.restart_inherited_timers();
+        let place = place.or_else(|| node.watch(Watcher::Thread(self.slot.slot.clone())));
+        self.stack.borrow_mut()[top].place = place;
     }
 
-    /// Pops the entries above `depth`, and restores `limit`.
-    fn leave(&self, depth: usize, limit: Limit) {
-        if self.slot.timer_has_fired() {
+    /// Pops the entries above `frame`, and restores its limit.
+    fn leave(&self, frame: &Frame<'_>) {
+        let mut unnoticed = None;
+        let has_own_deadline = frame.warns_of_overrun && self.deadline() < frame.limit.at;
+        if self.slot.timer_has_fired() || (has_own_deadline && !self.is_top_live()) {
             // A deadline that passed with nobody checking still counts as a timeout.
-            let _ = self.check_now();
+            let now = self.now_if_limited();
+            self.refresh(now);
+            let stopped = self.stopped_node(now).filter(|_| has_own_deadline);
+            unnoticed = stopped.map(|node| (node, now));
         }
-        while self.depth.get() > depth {
+        while self.depth.get() > frame.depth {
             let entry = self.stack.borrow_mut().pop().expect("depth is the length");
             self.stack_changed();
             if let (Some(node), Some(place)) = (entry.node, entry.place) {
                 self.set_last_left(Some((Arc::downgrade(&node), place)));
             }
         }
-        self.limit.set(limit);
+        self.limit.set(frame.limit);
         if self.may_stop() {
             self.slot.raise();
         }
+        if let Some((node, now)) = unnoticed {
+            report_if_unnoticed(&node, now);
+        }
     }
 
-    fn set_last_left(&self, left: Option<(Weak<Node>, usize)>) {
+    fn set_last_left(&self, left: Option<(Weak<Node>, Place)>) {
         if let Some((node, place)) = self.last_left.replace(left)
             && let Some(node) = node.upgrade()
         {
@@ -331,8 +407,30 @@ impl Current {
 
     fn stack_changed(&self) {
         self.depth.set(self.stack.borrow().len());
-        let manual = self.with_top(|top| top.has_manual_clock);
+        let manual = self.with_top(|top| top.shape.has_manual_clock());
         self.has_manual_clock.set(manual.unwrap_or(false));
+    }
+}
+
+/// Tells of a deadline that passed in a scope that has been left, if no call has returned it.
+#[cold]
+fn report_if_unnoticed(node: &Arc<Node>, now: Time) {
+    let Some(stop) = node.stop().filter(|stop| stop.at == node.limit.at) else {
+        return;
+    };
+    if !node.mark_reported() {
+        return;
+    }
+    diagnostics::record_stop(&stop.cause);
+    let overrun = now.since(stop.at);
+    // A deadline that was already past when it was set says nothing of how long the work took.
+    if overrun >= OVERRUN && !node.limit.began_expired() && !node.shape.has_manual_clock() {
+        OVERRUN_WARNING.log(format_args!(
+            "a scope {}, but ran on for {overrun:.1?} and nothing in it saw the stop. A scope does \
+             not end a std or foreign call by itself: wrap that call in `hardstop::interrupt`, or \
+             move it to a helper with `hardstop::call`",
+            stop.cause
+        ));
     }
 }
 
@@ -349,7 +447,7 @@ impl Drop for Frame<'_> {
         if current.depth.get() == self.depth && !current.slot.timer_has_fired() {
             current.limit.set(self.limit);
         } else {
-            current.leave(self.depth, self.limit);
+            current.leave(self);
         }
     }
 }

@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use super::Token;
-use super::node::Watcher;
+use super::watchers::{Place, Watcher};
 use crate::error::Error;
 
 /// Yields the cause when a token stops. From [`Token::stopped`].
@@ -15,7 +15,7 @@ use crate::error::Error;
 #[must_use = "futures do nothing unless polled"]
 pub struct WaitForStop {
     token: Token,
-    place: Option<usize>,
+    place: Option<Place>,
 }
 
 impl WaitForStop {
@@ -30,8 +30,8 @@ impl Future for WaitForStop {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Error> {
         let mut watcher = Watcher::Waker(Some(context.waker().clone()));
         match self.place {
-            Some(place) => self.token.0.rewatch(place, &mut watcher),
-            None => self.place = self.token.0.watch(watcher).ok(),
+            Some(place) => self.token.0.swap_watcher(place, &mut watcher),
+            None => self.place = self.token.0.watch(watcher),
         }
         // After registering: a stop that refused the waker is visible, and a later one calls it.
         self.token.check().err().map_or(Poll::Pending, Poll::Ready)
@@ -40,6 +40,8 @@ impl Future for WaitForStop {
 
 impl Drop for WaitForStop {
     fn drop(&mut self) {
-        self.place.inspect(|&place| self.token.0.unwatch(place));
+        if let Some(place) = self.place {
+            self.token.0.unwatch(place);
+        }
     }
 }

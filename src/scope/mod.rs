@@ -1,35 +1,46 @@
 //! Scopes: the stop tree, each thread's place in it, and the functions that users call.
 
+mod ancestors;
 mod cause;
 mod current;
-mod flag;
+mod exposure;
 mod future;
+mod lease;
+mod local;
 mod node;
 mod sleep;
+mod slot;
 mod stats;
 mod stop;
+mod tag;
 mod token;
 mod watch;
+mod watchers;
 
 use std::panic::Location;
 use std::time::{Duration, Instant};
 
 use crate::error::Error;
 use crate::primitives::Time;
+use crate::watchdog::Clock;
 use cause::When;
+use local::with_current;
 use node::Node;
 
-pub(crate) use current::check_now;
+pub(crate) use exposure::{Pausable, exposed_to, own_wait};
 pub use future::WaitForStop;
+pub use lease::Lease;
 pub use sleep::sleep;
+pub(crate) use sleep::sleep_until;
 pub use stats::{Stats, stats};
+pub(crate) use tag::{Tag, tag, with_tag};
 pub use token::{CancelGuard, Token};
-pub(crate) use watch::{Action, Watch, block_on, guarded, own_wait};
+pub(crate) use watch::{Action, OnStop, Watch, block_on, guarded};
 
 /// Runs `work` in a scope that stops after `timeout`, and returns whatever `work` returns.
 ///
-/// The stop is seen by [`check`] and by every blocking call of this crate. It does not interrupt
-/// other code. An enclosing scope still applies, so nesting only tightens. A zero timeout is
+/// The stop is seen by [`check`] and by every blocking call of this crate. To end a
+/// std or foreign call, wrap it in [`interrupt`](crate::interrupt). An enclosing scope still applies, so nesting only tightens. A zero timeout is
 /// stopped from the start, and `Duration::MAX` never stops.
 ///
 /// ```
@@ -64,7 +75,7 @@ pub fn with_timeout_from<T>(
     timeout: Duration,
     work: impl FnOnce() -> T,
 ) -> T {
-    current::with(|current| current.tightened(When::After(timeout), location, work))
+    with_current(|current| current.tightened(When::After(timeout), location, work))
 }
 
 /// Like [`with_timeout`], for a scope that stops at `deadline`.
@@ -79,7 +90,7 @@ pub fn with_timeout_from<T>(
 #[track_caller]
 pub fn with_deadline<T>(deadline: Instant, work: impl FnOnce() -> T) -> T {
     let location = Location::caller();
-    current::with(|current| current.tightened(When::At(deadline), location, work))
+    with_current(|current| current.tightened(When::At(deadline), location, work))
 }
 
 /// Runs `work` cut off from the current scope, for clean-up that must happen after a stop.
@@ -96,10 +107,12 @@ pub fn with_deadline<T>(deadline: Instant, work: impl FnOnce() -> T) -> T {
 /// });
 /// ```
 pub fn shield<T>(work: impl FnOnce() -> T) -> T {
-    current::with(|current| {
-        let clock = current.clock();
-        let keeps_clock = (clock.is_manual()).then(|| Node::without_deadline(None, &clock));
-        let _frame = current.enter(keeps_clock);
+    with_current(|current| {
+        let context = current.untagged_context();
+        let is_manual = context.clock.is_manual();
+        let keeps_clock = is_manual.then(|| Node::without_deadline(None, context));
+        let _exposure = current.expose_to(None);
+        let _frame = current.isolate(keeps_clock);
         work()
     })
 }
@@ -119,7 +132,7 @@ pub fn shield<T>(work: impl FnOnce() -> T) -> T {
 /// ```
 #[inline]
 pub fn check() -> Result<(), Error> {
-    current::check()
+    local::check()
 }
 
 /// The time on the current scope's clock: [`Instant::now`], except under a
@@ -130,8 +143,10 @@ pub fn check() -> Result<(), Error> {
 /// assert_eq!(clock.run(hardstop::now), clock.now());
 /// ```
 pub fn now() -> Instant {
-    let now = current::with(|current| current.clock().now());
-    now.instant().expect("a clock stops short of never")
+    clock()
+        .now()
+        .instant()
+        .expect("a clock stops short of never")
 }
 
 /// The tightest deadline in force, if there is one.
@@ -140,7 +155,7 @@ pub fn now() -> Instant {
 /// assert_eq!(hardstop::deadline(), None);
 /// ```
 pub fn deadline() -> Option<Instant> {
-    current::with(|current| current.deadline()).instant()
+    with_current(|current| current.deadline()).instant()
 }
 
 /// The time left until [`deadline`], to pass to an API that takes its own timeout.
@@ -160,7 +175,7 @@ pub fn deadline() -> Option<Instant> {
 /// # Ok::<(), hardstop::Error>(())
 /// ```
 pub fn remaining() -> Result<Option<Duration>, Error> {
-    current::with(|current| {
+    with_current(|current| {
         let (deadline, now) = (current.deadline(), current.now_if_limited());
         current.check_at(now)?;
         Ok((deadline != Time::NEVER).then(|| deadline.since(now)))
@@ -170,10 +185,22 @@ pub fn remaining() -> Result<Option<Duration>, Error> {
 /// `false` if there is no scope, so that a blocking call can be made plainly.
 #[inline]
 pub(crate) fn may_stop() -> bool {
-    current::with(|current| current.may_stop())
+    with_current(|current| current.may_stop())
 }
 
 /// `false` if only a deadline on the system's clock can stop this thread.
 pub(crate) fn is_under_token() -> bool {
-    current::with(|current| current.is_under_token())
+    with_current(|current| current.is_under_token())
+}
+
+/// Like [`check`], but it reads the clock and does not wait for the watchdog.
+#[inline]
+pub(crate) fn check_now() -> Result<(), Error> {
+    with_current(|current| current.check_at(current.now_if_limited()))
+}
+
+/// The clock of the current scope.
+#[inline]
+pub(crate) fn clock() -> Clock {
+    with_current(|current| current.clock())
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Token, block_on, current};
+use super::{Token, block_on, clock};
 use crate::error::Error;
 use crate::primitives::{Signal, Time};
 use crate::watchdog::{Clock, Fire, Target};
@@ -21,19 +21,26 @@ use crate::watchdog::{Clock, Fire, Target};
 /// assert!(hardstop::with_timeout(Duration::from_millis(5), nap).is_err());
 /// ```
 pub fn sleep(duration: Duration) -> Result<(), Error> {
-    let clock = current::with(|current| current.clock());
-    let until = clock.now().plus(duration);
-    let signal = Arc::new(Signal::default());
+    sleep_until(&Arc::default(), clock().now().plus(duration), || false)
+}
+
+/// Like [`block_on`], with `until` on the current scope's clock.
+pub(crate) fn sleep_until(
+    signal: &Arc<Signal>,
+    until: Time,
+    ready: impl Fn() -> bool,
+) -> Result<(), Error> {
+    let clock = clock();
     let Clock::Manual(manual) = &clock else {
-        return block_on(&signal, until, || false);
+        return block_on(signal, until, ready);
     };
     let (token, time) = (Token::current(), manual.clone());
     let is_asleep = move || time.now() < until && token.as_ref().is_none_or(Token::is_live);
     let _listed = manual.sleepers.list(is_asleep);
-    let target: Target = Arc::<Signal>::downgrade(&signal);
-    let timer = clock.file(until, target.clone())?;
-    let slept = block_on(&signal, Time::NEVER, || clock.now() >= until);
-    clock.unfile(timer, |filed| filed.ptr_eq(&target));
+    let target: Target = Arc::<Signal>::downgrade(signal);
+    let timer = clock.schedule(until, target.clone())?;
+    let slept = block_on(signal, Time::NEVER, || ready() || clock.now() >= until);
+    clock.unschedule(timer, |scheduled| scheduled.ptr_eq(&target));
     slept
 }
 

@@ -39,7 +39,7 @@ pub fn stats() -> Stats {
         timeouts: TIMEOUTS.load(Relaxed),
         cancels: CANCELS.load(Relaxed),
         wakeups: activity.wakeups,
-        mean_lateness: Duration::from_nanos_u128(mean),
+        mean_lateness: Duration::from_nanos(u64::try_from(mean).unwrap_or(u64::MAX)),
         max_lateness: activity.max_lateness,
     }
 }

@@ -8,8 +8,8 @@
 //! 1. The cause is written once, under the node's lock, before `state` leaves `LIVE`.
 //! 2. Nobody reports a stop before it has settled: whoever finds it `SPREADING` helps to spread it.
 //!    So once any call has reported it, every check below fails.
-//! 3. Whoever records a node's cause runs its actions and wakers, after the whole stop has settled.
-//!    Wakers are user code and may block, so they come last.
+//! 3. Whoever records a node's cause wakes its blocked calls and runs its actions and wakers, after
+//!    the whole stop has settled. Wakers are user code and may block, so they come last.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -18,10 +18,13 @@ use std::task::Waker;
 use smallvec::SmallVec;
 
 use super::cause::Stop;
-use super::node::{Node, Watcher};
+use super::node::Node;
+use super::slot::Slot;
+use super::watchers::Watcher;
 use super::{Action, stats};
+use crate::diagnostics;
 use crate::error::Error;
-use crate::primitives::Time;
+use crate::primitives::{Generation, Time};
 use crate::watchdog::{Fire, dispatch};
 
 pub(super) const LIVE: u8 = 0;
@@ -31,19 +34,25 @@ const SETTLED: u8 = 2;
 /// One walk down from a stopped node. For a leaf with one waiter it allocates nothing.
 #[derive(Default)]
 struct Walk {
-    /// Children to visit, each with the index in `spreading` of the parent that it follows.
-    children: Vec<(Arc<Node>, usize)>,
-    spreading: Vec<(Arc<Node>, Stop)>,
-    actions: SmallVec<[(Arc<dyn Action>, Error); 1]>,
+    /// Children to visit. Those of the last entry of `spreading` come last.
+    children: Vec<Arc<Node>>,
+    spreading: Vec<Spreading>,
+    listeners: SmallVec<[(Listener, Stop); 1]>,
     wakers: SmallVec<[Waker; 1]>,
 }
 
-impl Walk {
-    fn settle_from(&mut self, index: usize) {
-        for (node, _) in self.spreading.drain(index..) {
-            node.state.store(SETTLED, Release);
-        }
-    }
+/// A node that has been marked, while its children have not.
+struct Spreading {
+    node: Arc<Node>,
+    stop: Stop,
+    /// Where its children begin in `Walk::children`.
+    first_child: usize,
+}
+
+enum Listener {
+    /// A thread, with the node that it is under.
+    Thread(Arc<Slot>, Arc<Node>),
+    Action(Arc<dyn Action>),
 }
 
 impl Node {
@@ -56,75 +65,125 @@ impl Node {
 
     #[inline]
     pub(super) fn check(self: &Arc<Self>) -> Result<(), Error> {
-        match self.is_live() {
-            true => Ok(()),
-            false => Err(self.settle().cause),
+        self.restart_inherited_timers();
+        if self.is_live() {
+            return Ok(());
         }
+        Err(self.report())
     }
 
-    /// `check().is_err()`, which needs no lock once the stop has settled.
+    /// `check().is_err()`, which needs no lock once a cancel has settled.
     #[inline]
     pub(super) fn is_stopped(self: &Arc<Self>) -> bool {
         let settled = |node: &Node| node.state.load(Acquire) == SETTLED;
-        !self.is_live()
-            && (settled(self)
-                || self.parent.as_deref().is_some_and(settled)
-                || self.check().is_err())
+        let is_settled = || settled(self) || self.parent.as_deref().is_some_and(settled);
+        (!self.is_live() && !self.tracks_reports() && is_settled()) || self.check().is_err()
     }
 
     /// Like `check`, but it reads the clock and does not wait for the watchdog.
     pub(super) fn check_now(self: &Arc<Self>) -> Result<(), Error> {
         if self.limit.at != Time::NEVER && self.is_live() {
-            return self.check_at(self.clock().now());
+            self.expire_if_due(self.clock().now());
         }
         self.check()
     }
 
-    pub(super) fn check_at(self: &Arc<Self>, now: Time) -> Result<(), Error> {
+    /// The stop, if there is one, for the crate's own use: this does not count as a report.
+    pub(super) fn stop(self: &Arc<Self>) -> Option<Stop> {
+        (!self.is_live()).then(|| self.settle())
+    }
+
+    /// Whether anything depends on knowing that a call has returned this node's stop.
+    #[inline]
+    fn tracks_reports(&self) -> bool {
+        self.limit.at != Time::NEVER || cfg!(feature = "tracing")
+    }
+
+    /// The cause of a node that is not live, on its way to the user.
+    #[cold]
+    fn report(self: &Arc<Self>) -> Error {
+        let cause = self.settle().cause;
+        if self.tracks_reports() && self.mark_reported() {
+            diagnostics::record_stop(&cause);
+        }
+        cause
+    }
+
+    /// Notes that this stop has been seen, here and in the ancestors that it came through. Returns
+    /// `false` if that was known.
+    pub(super) fn mark_reported(self: &Arc<Self>) -> bool {
+        let mark =
+            |node: &Node| node.with_links(|it| !std::mem::replace(&mut it.was_reported, true));
+        if !mark(self) {
+            return false;
+        }
+        let mut node = self.clone();
+        while let Some(parent) = node.parents().into_iter().find(|it| !it.is_live())
+            && mark(&parent)
+        {
+            node = parent;
+        }
+        true
+    }
+
+    pub(super) fn expire_if_due(self: &Arc<Self>, now: Time) {
         if self.limit.at <= now {
             self.expire();
         }
-        self.check()
     }
 
     /// Stops the node that owns the deadline, which has passed.
     pub(super) fn expire(self: &Arc<Self>) {
-        let mut owner = self;
-        while let Some(parent) = owner
-            .parent
-            .as_ref()
-            .filter(|_| !owner.owns_limit && owner.is_live())
-        {
-            owner = parent;
+        if !self.shape.owns_limit() {
+            return self.expire_owner();
         }
-        if owner.check().is_ok() {
-            owner.spread(owner.limit.expiry(), true);
+        if self.stop().is_none() {
+            self.spread(self.limit.expiry(), true);
+        }
+    }
+
+    #[cold]
+    fn expire_owner(self: &Arc<Self>) {
+        let (mut node, clock) = (self.clone(), self.clock());
+        let shares_limit = |it: &Arc<Node>| it.limit.at == self.limit.at && it.clock() == clock;
+        while !node.shape.owns_limit()
+            && node.is_live()
+            && let Some(parent) = node.parents().into_iter().find(shares_limit)
+        {
+            node = parent;
+        }
+        if node.stop().is_none() {
+            node.spread(node.limit.expiry(), true);
         }
     }
 
     /// Stops the node with `cause`, unless something else came first.
     pub(super) fn cancel(self: &Arc<Self>, cause: Error) {
         let at = self.clock().now();
-        if self.check_at(at).is_ok() {
-            self.spread(Stop { cause, at }, true);
+        self.stop_first(Stop { cause, at }, true);
+    }
+
+    /// Stops the node, unless it has stopped or its deadline came before `stop`.
+    pub(super) fn stop_first(self: &Arc<Self>, stop: Stop, is_counted: bool) {
+        self.expire_if_due(stop.at);
+        if self.stop().is_none() {
+            self.spread(stop, is_counted);
         }
     }
 
     /// Finishes and returns the stop of a node that is not live.
     #[cold]
-    pub(super) fn settle(self: &Arc<Self>) -> Stop {
+    fn settle(self: &Arc<Self>) -> Stop {
         if self.state.load(Relaxed) == LIVE {
-            self.follow(
-                self.parent
-                    .as_ref()
-                    .expect("only a parent stops a live node"),
-            );
+            let parent = self.parent.as_ref();
+            self.follow(parent.expect("only a parent stops a live node"));
         }
         self.settle_recorded()
     }
 
-    fn settle_recorded(self: &Arc<Self>) -> Stop {
-        let recorded = self.links.lock().as_ref().and_then(|it| it.stop.clone());
+    /// Finishes and returns a stop that this node has recorded.
+    pub(super) fn settle_recorded(self: &Arc<Self>) -> Stop {
+        let recorded = self.with_links(|links| links.stop.clone());
         let stop = recorded.expect("the cause precedes the state");
         // Acquire: a caller who skips the walk must still see the flags that the walk raised.
         if self.state.load(Acquire) != SETTLED {
@@ -140,78 +199,99 @@ impl Node {
     }
 
     /// A parent's stop, on this node's clock.
-    fn dated(&self, parent: &Node, stop: &Stop) -> Stop {
-        let clock = self.clock();
-        let at = match clock == parent.clock() {
-            true => stop.at,
-            false => clock.now(),
-        };
-        let cause = stop.cause.clone();
-        Stop { cause, at }
+    #[inline]
+    pub(super) fn dated(&self, parent: &Node, stop: &Stop) -> Stop {
+        let (clock, mut stop) = (self.clock(), stop.clone());
+        if clock != parent.clock() {
+            stop.at = clock.now();
+        }
+        stop
     }
 
-    fn spread(self: &Arc<Self>, stop: Stop, begins_here: bool) {
+    /// Stops this node and all below it. `is_counted` is set where a stop begins, for the stats.
+    pub(super) fn spread(self: &Arc<Self>, stop: Stop, is_counted: bool) {
         let mut walk = Walk::default();
-        self.mark(stop, begins_here, &mut walk);
-        while let Some((child, parent)) = walk.children.pop() {
-            // All below the later entries has been visited. A joined node is reached by two paths,
-            // and unless it has settled by the second, each level of nesting doubles the walk.
-            walk.settle_from(parent + 1);
-            let (parent, stop) = &walk.spreading[parent];
-            child.mark(child.dated(parent, stop), false, &mut walk);
+        self.mark(stop, is_counted, &mut walk);
+        while let Some(parent) = walk.spreading.last() {
+            if walk.children.len() > parent.first_child
+                && let Some(child) = walk.children.pop()
+            {
+                child.mark(child.dated(&parent.node, &parent.stop), false, &mut walk);
+            } else {
+                // At once, because a joined node is reached by two paths. Unless it has settled by
+                // the second, each level of nesting doubles the walk.
+                parent.node.state.store(SETTLED, Release);
+                walk.spreading.pop();
+            }
         }
-        walk.settle_from(0);
-        for (action, cause) in walk.actions {
-            action.stopped(&cause);
+        for (listener, stop) in &walk.listeners {
+            match listener {
+                Listener::Thread(slot, node) => slot.node_stopped(node.address(), stop),
+                Listener::Action(action) => action.stopped(&stop.cause),
+            }
         }
         if !walk.wakers.is_empty() {
             dispatch::wake(walk.wakers);
         }
     }
 
-    fn mark(self: &Arc<Self>, arriving: Stop, begins_here: bool, walk: &mut Walk) {
+    fn mark(self: &Arc<Self>, arriving: Stop, is_counted: bool, walk: &mut Walk) {
         let mut links = self.links.lock();
         if self.state.load(Acquire) == SETTLED {
             return;
         }
         let links = links.get_or_insert_default();
-        let first = links.stop.is_none();
-        let stop = (links.stop).get_or_insert_with(|| self.first_cause(arriving, begins_here));
-        if first {
+        let is_first = links.stop.is_none();
+        let first_cause = || self.first_cause(arriving, is_counted);
+        let stop = &*links.stop.get_or_insert_with(first_cause);
+        if is_first {
             // Before any flag: a thread that cleared its flag and then read `LIVE` would run on.
             self.state.store(SPREADING, Relaxed);
         }
-        let children_before = walk.children.len();
-        for (_, watcher) in &mut links.watchers {
-            match watcher {
-                Watcher::Child(child) => {
-                    let parent = walk.spreading.len();
-                    walk.children.extend(child.upgrade().map(|it| (it, parent)));
+        let first_child = walk.children.len();
+        links.watchers.for_each(|watcher| match watcher {
+            Watcher::Child(child) => walk.children.extend(child.upgrade()),
+            Watcher::Thread(slot) => {
+                slot.raise();
+                if is_first {
+                    let thread = Listener::Thread(slot.clone(), self.clone());
+                    walk.listeners.push((thread, stop.clone()));
                 }
-                Watcher::Thread(flag) => flag.raise(),
-                Watcher::Action(action) if first => {
-                    walk.actions.push((action.clone(), stop.cause.clone()));
-                }
-                Watcher::Action(_) => {}
-                Watcher::Waker(waker) => walk.wakers.extend(waker.take()),
             }
-        }
-        match walk.children.len() == children_before {
-            true => self.state.store(SETTLED, Release),
-            false => walk.spreading.push((self.clone(), stop.clone())),
+            Watcher::Action(action, generation) => {
+                if is_first && *generation == Generation::current() {
+                    let action = Listener::Action(action.clone());
+                    walk.listeners.push((action, stop.clone()));
+                }
+            }
+            Watcher::Waker(waker) => {
+                if let Some(waker) = waker.take() {
+                    walk.wakers.push(waker);
+                }
+            }
+        });
+        if walk.children.len() == first_child {
+            self.state.store(SETTLED, Release);
+        } else {
+            walk.spreading.push(Spreading {
+                node: self.clone(),
+                stop: stop.clone(),
+                first_child,
+            });
         }
     }
 
     /// The node's own deadline came first if it passed, unnoticed, before the arriving stop.
-    fn first_cause(&self, arriving: Stop, begins_here: bool) -> Stop {
-        let expired =
-            self.owns_limit && self.limit.at <= arriving.at && !self.limit.began_expired();
-        let stop = if expired {
+    #[inline]
+    fn first_cause(&self, arriving: Stop, is_counted: bool) -> Stop {
+        let has_expired =
+            self.shape.owns_limit() && self.limit.at <= arriving.at && !self.limit.began_expired();
+        let stop = if has_expired {
             self.limit.expiry()
         } else {
             arriving
         };
-        if expired || begins_here {
+        if has_expired || is_counted {
             stats::count(&stop.cause);
         }
         stop

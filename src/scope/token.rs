@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::cause::{Limit, When};
-use super::node::Node;
-use super::{WaitForStop, block_on, current};
+use super::node::{Context, Node};
+use super::{WaitForStop, block_on, with_current};
 use crate::error::Error;
 use crate::primitives::Time;
 use crate::watchdog::Clock;
@@ -38,7 +38,7 @@ impl RefUnwindSafe for Token {}
 impl Token {
     /// A scope with no parent and no deadline. Only a cancel stops it.
     pub fn root() -> Token {
-        Token::root_on(&current::with(|current| current.clock()))
+        with_current(|current| Token(Node::without_deadline(None, current.context())))
     }
 
     /// A child of the current scope. It keeps that scope's deadline and ancestors after the scope
@@ -53,36 +53,39 @@ impl Token {
     /// assert!(worker.join().unwrap().is_err());
     /// ```
     pub fn inherit() -> Token {
-        current::with(|current| Token(Node::without_deadline(current.node(), &current.clock())))
+        with_current(|current| Token(Node::without_deadline(current.node(), current.context())))
     }
 
     /// A scope that stops when this one does, and can be cancelled by itself.
     pub fn child(&self) -> Token {
-        let clock = self.clock_for_child();
-        Token(Node::without_deadline(Some(self.0.clone()), &clock))
+        let parent = Some(self.0.clone());
+        Token(Node::without_deadline(parent, self.context_for_child()))
     }
 
     /// A child that also stops after `timeout`.
     #[track_caller]
     pub fn child_with_timeout(&self, timeout: Duration) -> Token {
         let parent = Some(self.0.clone());
-        Token::limited(parent, &self.clock_for_child(), When::After(timeout))
+        Token::limited(parent, self.context_for_child(), When::After(timeout))
     }
 
     /// A child that also stops at `deadline`.
     #[track_caller]
     pub fn child_with_deadline(&self, deadline: Instant) -> Token {
         let parent = Some(self.0.clone());
-        Token::limited(parent, &self.clock_for_child(), When::At(deadline))
+        Token::limited(parent, self.context_for_child(), When::At(deadline))
     }
 
     /// Runs `work` under both this token and the current scope.
     pub fn run<T>(&self, work: impl FnOnce() -> T) -> T {
-        current::with(|current| {
-            let _frame = current.enter(Some(match current.node() {
+        with_current(|current| {
+            // The work that this thread is running is held up too, so its tag wins.
+            let tag = self.0.tag().filter(|_| current.tag.borrow().is_none());
+            let _tagged = tag.map(|tag| current.set_tag(tag));
+            let _frame = current.enter(match current.node() {
                 Some(outer) => Node::join(outer, &self.0),
                 None => self.0.clone(),
-            }));
+            });
             work()
         })
     }
@@ -92,8 +95,10 @@ impl Token {
     /// Use it in rayon and other work stealers, where a thread may pick up your job while it is
     /// inside somebody else's scope.
     pub fn run_isolated<T>(&self, work: impl FnOnce() -> T) -> T {
-        current::with(|current| {
-            let _frame = current.enter(Some(self.0.clone()));
+        with_current(|current| {
+            let _tagged = self.0.tag().map(|tag| current.set_tag(tag));
+            let _exposure = current.expose_to(None);
+            let _frame = current.isolate(Some(self.0.clone()));
             work()
         })
     }
@@ -172,19 +177,48 @@ impl Token {
     }
 
     pub(crate) fn root_on(clock: &Clock) -> Token {
-        Token(Node::without_deadline(None, clock))
+        let (clock, tag) = (clock.clone(), super::tag());
+        Token(Node::without_deadline(None, Context { clock, tag }))
     }
 
     /// The current scope itself, if there is one.
     pub(crate) fn current() -> Option<Token> {
-        current::with(|current| current.node()).map(Token)
+        with_current(|current| current.node()).map(Token)
     }
 
     /// `Token::inherit().child_with_timeout(timeout)`, as one node.
     #[track_caller]
     pub(crate) fn inherit_with_timeout(timeout: Duration) -> Token {
-        let (parent, clock) = current::with(|current| (current.node(), current.clock()));
-        Token::limited(parent, &clock, When::After(timeout))
+        let location = Location::caller();
+        with_current(|current| {
+            let context = current.untagged_context();
+            let now = context.clock.now();
+            let limit = Limit::new(When::After(timeout), now, location);
+            // A pending deadline that comes later could never stop this token.
+            let parent = if now < limit.at && limit.at < current.deadline() {
+                current.top()
+            } else {
+                current.node()
+            };
+            Token(Node::with_deadline(parent, context, limit, now))
+        })
+    }
+
+    /// Like `cancel`, for a scope whose work is over. It is left out of the stats and the traces.
+    #[cfg(feature = "server")]
+    pub(crate) fn cancel_uncounted(&self) {
+        if self.is_live() {
+            self.0.with_links(|links| links.was_reported = true);
+        }
+        let (cause, at) = (Error::cancelled(None), self.0.clock().now());
+        self.0.stop_first(super::cause::Stop { cause, at }, false);
+    }
+
+    /// How long ago it stopped, on its own clock.
+    pub(crate) fn stopped_for(&self) -> Option<Duration> {
+        let now = self.0.clock().now();
+        self.0.expire_if_due(now);
+        self.0.stop().map(|stop| now.since(stop.at))
     }
 
     pub(crate) fn stop(&self, cause: Error) {
@@ -204,24 +238,28 @@ impl Token {
 
     /// When a timed wait in the kernel should end. A manual clock's deadline is no such time.
     pub(crate) fn system_deadline(&self) -> Time {
-        match self.0.has_manual_clock {
-            true => Time::NEVER,
-            false => self.0.limit.at,
+        if self.0.shape.has_manual_clock() {
+            return Time::NEVER;
         }
+        self.0.limit.at
     }
 
     #[track_caller]
-    fn limited(parent: Option<Arc<Node>>, clock: &Clock, when: When) -> Token {
-        let now = clock.now();
+    fn limited(parent: Option<Arc<Node>>, context: Context, when: When) -> Token {
+        let now = context.clock.now();
         let limit = Limit::new(when, now, Location::caller());
-        Token(Node::with_deadline(parent, clock, limit, now))
+        Token(Node::with_deadline(parent, context, limit, now))
     }
 
-    fn clock_for_child(&self) -> Clock {
-        match self.0.clock() {
-            Clock::System => current::with(|current| current.clock()),
-            manual => manual,
+    /// This token's manual clock wins over the thread's, and the thread's tag over this token's.
+    #[inline]
+    fn context_for_child(&self) -> Context {
+        let mut context = with_current(|current| current.context());
+        if self.0.shape.has_manual_clock() {
+            context.clock = self.0.clock();
         }
+        context.tag = context.tag.or_else(|| self.0.tag());
+        context
     }
 }
 
@@ -229,7 +267,7 @@ impl fmt::Debug for Token {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Token")
             .field("deadline", &self.deadline())
-            .field("stopped", &self.check().err())
+            .field("stopped", &self.0.stop().map(|stop| stop.cause))
             .finish()
     }
 }
@@ -248,6 +286,8 @@ impl CancelGuard {
 
 impl Drop for CancelGuard {
     fn drop(&mut self) {
-        self.0.as_ref().inspect(|token| token.cancel());
+        if let Some(token) = &self.0 {
+            token.cancel();
+        }
     }
 }

@@ -1,16 +1,24 @@
-//! How blocking calls hear of a stop. Every one of them is built on [`Token::watch`].
+//! How blocking calls hear of a stop.
+//!
+//! A call that blocks on this thread uses [`OnStop`], which allocates nothing and takes only the
+//! thread's own lock. Whatever outlives a call, or belongs to another scope than the current one,
+//! uses [`Token::watch`].
 
+use std::marker::PhantomData;
+use std::mem;
 use std::sync::Arc;
 
-use super::Token;
-use super::node::Watcher;
+use super::current::Current;
+use super::slot::{BlockedCall, Wake, WokenBy};
+use super::watchers::{Place, Watcher};
+use super::{Token, with_current};
 use crate::error::Error;
-use crate::primitives::{Mutex, Signal, Time};
+use crate::primitives::{Generation, Signal, Time};
 
 /// What to do when a scope stops.
 pub(crate) trait Action: Send + Sync {
-    /// Runs at most once, perhaps on the watchdog, and perhaps just after its [`Watch`] was dropped.
-    /// It must be quick and run no user code, and that includes its own `Drop`.
+    /// Runs at most once for each registration, perhaps on the watchdog, and perhaps just after the
+    /// registration was dropped. It must be quick and run no user code, and that includes its `Drop`.
     fn stopped(&self, cause: &Error);
 }
 
@@ -20,11 +28,11 @@ impl Action for Signal {
     }
 }
 
-/// Keeps an action registered.
+/// Keeps an action registered with a token.
 #[must_use]
 pub(crate) struct Watch {
     token: Token,
-    place: usize,
+    place: Place,
 }
 
 impl Watch {
@@ -42,15 +50,18 @@ impl Drop for Watch {
 impl Token {
     /// Registers `action` for as long as the token lives. If it has stopped, runs `action` now.
     pub(crate) fn on_stop(&self, action: Arc<dyn Action>) {
-        if let Err(cause) = self.0.watch(Watcher::Action(action.clone())) {
-            action.stopped(&cause);
+        let watcher = Watcher::Action(action.clone(), Generation::current());
+        if self.0.watch(watcher).is_none() {
+            action.stopped(&self.0.settle_recorded().cause);
         }
     }
 
     /// Registers `action`, or fails without it if the token has stopped.
     pub(crate) fn watch(self, action: Arc<dyn Action>) -> Result<Watch, Error> {
-        let place = self.0.watch(Watcher::Action(action))?;
-        Ok(Watch { token: self, place })
+        match self.0.watch(Watcher::Action(action, Generation::current())) {
+            Some(place) => Ok(Watch { token: self, place }),
+            None => Err(self.check().expect_err("only a stop refuses a watcher")),
+        }
     }
 
     /// Waits on `signal` until `ready` holds, the system clock reaches `until`, or the token stops.
@@ -70,76 +81,110 @@ impl Token {
     }
 }
 
+/// Keeps an action registered with the current scope. Drop it in the scope that it was made in, and
+/// before any that was made earlier.
+#[must_use]
+pub(crate) struct OnStop {
+    /// It belongs to the thread's own list.
+    not_send: PhantomData<*const ()>,
+}
+
+impl OnStop {
+    /// Registers `action`, or fails if the scope has stopped. It may then have been run.
+    #[inline]
+    pub(crate) fn notify(action: Arc<dyn Action>) -> Result<OnStop, Error> {
+        with_current(|current| {
+            let on_stop = OnStop::list(current, Wake::Notify(action));
+            ensure_heard(current).map(|()| on_stop)
+        })
+    }
+
+    /// Ends the registration, and says whether the action has been set off.
+    #[inline]
+    pub(crate) fn disarm(self) -> bool {
+        let call = with_current(|current| self.take_call(current));
+        call.is_some_and(|call| call.woken_by.is_some())
+    }
+
+    #[inline]
+    fn list(current: &Current, wake: Wake) -> OnStop {
+        let (pending, node) = current.pending_and_top();
+        current.slot.push_call(BlockedCall {
+            pending,
+            node,
+            wake,
+            woken_by: None,
+        });
+        let not_send = PhantomData;
+        OnStop { not_send }
+    }
+
+    #[inline]
+    fn take_call(self, current: &Current) -> Option<BlockedCall> {
+        mem::forget(self);
+        current.slot.pop_call()
+    }
+}
+
+impl Drop for OnStop {
+    fn drop(&mut self) {
+        with_current(|current| current.slot.pop_call());
+    }
+}
+
+/// Makes sure that a stop will find the call that has just been listed, or fails if it has come.
+#[inline]
+fn ensure_heard(current: &Current) -> Result<(), Error> {
+    if !current.slot.is_raised() {
+        return Ok(());
+    }
+    let now = current.now_if_limited();
+    current.refresh(now);
+    current.check_at(now)
+}
+
 /// [`Token::block_on`] for the current scope.
 pub(crate) fn block_on(
     signal: &Arc<Signal>,
     until: Time,
     ready: impl Fn() -> bool,
 ) -> Result<(), Error> {
-    let Some(token) = Token::current() else {
-        signal.wait_until(until, ready);
-        return Ok(());
-    };
-    token.block_on(signal, until, ready)
+    with_current(|current| {
+        let on_stop = current.may_stop().then(|| OnStop::notify(signal.clone()));
+        let on_stop = on_stop.transpose()?;
+        // Whichever is quicker ends the wait at a deadline: its own timeout, or the watchdog.
+        let until = until.min(current.system_deadline());
+        signal.wait_until(until, || ready() || !current.is_top_live());
+        drop(on_stop);
+        current.check_at(current.now_if_limited())
+    })
 }
 
-/// Runs `work`, and calls `kill` if the current scope stops first. The rules of [`Action`] apply.
+/// Runs `work`, and sets off `kill` if the current scope stops first. `kill` must not use scopes.
 ///
 /// On `Err`, `kill` has run to its end. On `Ok`, it never will. If the scope had already stopped,
 /// `work` does not run.
-pub(crate) fn guarded<T>(
-    kill: impl FnOnce(&Error) + Send + 'static,
-    work: impl FnOnce() -> T,
-) -> Result<T, Error> {
-    let Some(token) = Token::current() else {
-        return Ok(work());
-    };
-    let switch = Armed(Arc::new(Switch(Mutex::new(Some(kill)))));
-    let outcome = token.watch(switch.0.clone()).and_then(|watch| {
-        let value = work();
+#[inline]
+pub(crate) fn guarded<T>(kill: Arc<dyn Action>, work: impl FnOnce() -> T) -> Result<T, Error> {
+    with_current(|current| {
+        if !current.may_stop() {
+            return Ok(work());
+        }
+        let on_stop = OnStop::list(current, Wake::Kill(kill));
+        let outcome = ensure_heard(current).map(|()| work());
         // Disarm before the verdict. The other way round, a stop in between would kill and yet
         // leave an `Ok`.
-        let unused = switch.0.disarm();
-        let verdict = watch.token().check_now();
-        if let (Err(cause), Some(kill)) = (&verdict, unused) {
-            kill(cause);
+        let call = on_stop.take_call(current);
+        let woken_by = call.as_ref().and_then(|call| call.woken_by);
+        if woken_by == Some(WokenBy::PendingDeadline) {
+            current.expire_pending();
         }
-        verdict.map(|()| value)
-    });
-    outcome.inspect_err(|cause| switch.0.stopped(cause))
-}
-
-/// Whoever takes the function out owns it.
-struct Switch<F>(Mutex<Option<F>>);
-
-impl<F> Switch<F> {
-    fn disarm(&self) -> Option<F> {
-        self.0.lock().take()
-    }
-}
-
-impl<F: FnOnce(&Error) + Send> Action for Switch<F> {
-    fn stopped(&self, cause: &Error) {
-        // The lock is held throughout, so `disarm` waits for a kill that has begun.
-        let mut kill = self.0.lock();
-        if let Some(kill) = kill.take() {
-            kill(cause);
+        let verdict = current.check_at(current.now_if_limited());
+        if let (Err(cause), None) = (&verdict, woken_by)
+            && let Some(Wake::Kill(kill)) = call.map(|call| call.wake)
+        {
+            kill.stopped(cause);
         }
-    }
-}
-
-/// Disarms if the work panics.
-struct Armed<F>(Arc<Switch<F>>);
-
-impl<F> Drop for Armed<F> {
-    fn drop(&mut self) {
-        self.0.disarm();
-    }
-}
-
-/// Runs one of the crate's own blocking system calls, which `interrupt` must leave alone: a stop
-/// ends it by itself, and promises that its descriptors survive.
-#[inline]
-pub(crate) fn own_wait<T>(wait: impl FnOnce() -> T) -> T {
-    wait()
+        verdict.and(outcome)
+    })
 }

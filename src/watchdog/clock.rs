@@ -24,19 +24,19 @@ impl Clock {
     }
 
     /// Fires `target` once `at` has passed. Fails if the watchdog cannot be started.
-    pub(crate) fn file(&self, at: Time, target: Target) -> Result<Key, Error> {
+    pub(crate) fn schedule(&self, at: Time, target: Target) -> Result<Key, Error> {
         match self {
-            Clock::System => thread::file(at, target),
-            Clock::Manual(clock) => Ok(clock.file(at, target)),
+            Clock::System => thread::schedule(at, target),
+            Clock::Manual(clock) => Ok(clock.schedule(at, target)),
         }
     }
 
     /// Withdraws a timer. Its key may have been reused, so `is_mine` must accept the target.
-    pub(crate) fn unfile(&self, key: Key, is_mine: impl FnOnce(&Target) -> bool) {
+    pub(crate) fn unschedule(&self, key: Key, is_mine: impl FnOnce(&Target) -> bool) {
         match self {
             _ if key == Key::NONE => {}
-            Clock::System => thread::unfile(key, is_mine),
-            Clock::Manual(clock) => clock.unfile(key, is_mine),
+            Clock::System => thread::unschedule(key, is_mine),
+            Clock::Manual(clock) => clock.unschedule(key, is_mine),
         }
     }
 

@@ -1,12 +1,12 @@
 //! Threads for the user code that a stop sets off, which must stay off the watchdog.
 //!
 //! Invariants:
-//! 1. While a job is queued, a thread is `ready` for it, or a retry is filed with the watchdog.
+//! 1. While a job is queued, a thread is `ready` for it, or a retry is scheduled with the watchdog.
 //! 2. A thread restores 1 before it runs its job, so no job waits behind another. It also means
 //!    that the watchdog starts one thread for a burst, and not one per job.
 //!
-//! Threads are bounded by the jobs: one per call that is blocked in `interrupt_with`, and one for
-//! all wakers.
+//! Threads are bounded by the jobs: one per stopped call that is still in `interrupt` or
+//! `interrupt_with`, and one for all wakers.
 //!
 //! Locks: `Dispatcher::state` is a leaf. Jobs run, and threads start, with it released.
 
@@ -27,7 +27,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(10);
 static DISPATCHER: Global<Arc<Dispatcher>> = Global::new(Arc::default);
 
 per_thread! {
-    /// `Some` on the watchdog, while it fires.
+    /// `Some` within [`without_wakers`].
     static HELD_BACK: RefCell<Option<Vec<Waker>>> = const { RefCell::new(None) };
 }
 
@@ -56,22 +56,31 @@ pub(crate) fn run(job: impl FnOnce() + Send + 'static) -> bool {
     let dispatcher = DISPATCHER.get();
     let mut state = dispatcher.state.lock();
     state.jobs.push_back(Box::new(job));
-    dispatcher.staff(state)
+    dispatcher.ensure_thread(state)
 }
 
-/// Calls the wakers here, unless this is the watchdog.
+/// Calls the wakers here, unless this thread is within [`without_wakers`].
 pub(crate) fn wake(wakers: impl IntoIterator<Item = Waker>) {
     let mut wakers = wakers.into_iter();
     let _ = HELD_BACK.try_with(|held| {
-        held.borrow_mut()
-            .as_mut()
-            .map(|held| held.extend(&mut wakers))
+        if let Some(held) = &mut *held.borrow_mut() {
+            held.extend(&mut wakers);
+        }
     });
     call(wakers);
 }
 
-/// Runs `fire`, and hands the wakers that it sets off to another thread, all in one go.
-pub(super) fn without_wakers(fire: impl FnOnce()) {
+/// `false` within [`without_wakers`].
+#[cfg(feature = "tracing")]
+pub(crate) fn may_run_user_code() -> bool {
+    HELD_BACK
+        .try_with(|held| held.borrow().is_none())
+        .unwrap_or(true)
+}
+
+/// Runs `fire` on a thread that must run no user code, such as the watchdog. The wakers that it sets
+/// off are handed to another thread, all in one go. Calls must not nest.
+pub(crate) fn without_wakers(fire: impl FnOnce()) {
     HELD_BACK.with(|held| held.replace(Some(Vec::new())));
     fire();
     let mut wakers = HELD_BACK.with(RefCell::take).unwrap_or_default();
@@ -105,7 +114,7 @@ fn call_queued_wakers() {
 
 impl Dispatcher {
     /// Restores invariant 1, and says whether it could.
-    fn staff(self: &Arc<Self>, mut state: MutexGuard<'_, State>) -> bool {
+    fn ensure_thread(self: &Arc<Self>, mut state: MutexGuard<'_, State>) -> bool {
         if state.jobs.is_empty() {
             return true;
         }
@@ -121,7 +130,7 @@ impl Dispatcher {
             return true;
         }
         self.state.lock().ready -= 1;
-        thread::file(now().plus(RETRY_AFTER), Arc::<Self>::downgrade(self)).is_ok()
+        thread::schedule(now().plus(RETRY_AFTER), Arc::<Self>::downgrade(self)).is_ok()
     }
 
     fn serve(self: &Arc<Self>) {
@@ -130,7 +139,7 @@ impl Dispatcher {
         loop {
             if let Some(job) = state.jobs.pop_front() {
                 state.ready -= 1;
-                self.staff(state);
+                self.ensure_thread(state);
                 job();
                 state = self.state.lock();
                 state.ready += 1;
@@ -147,6 +156,6 @@ impl Dispatcher {
 
 impl Fire for Dispatcher {
     fn fire(self: Arc<Self>) {
-        self.staff(self.state.lock());
+        self.ensure_thread(self.state.lock());
     }
 }

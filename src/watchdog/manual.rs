@@ -47,11 +47,13 @@ impl ManualClock {
         while let Some((key, _)) = state.wheel.due(now) {
             let target = state.wheel.get(key).expect("a due entry exists").clone();
             MutexGuard::unlocked(&mut state, || fire(&target));
-            state.wheel.remove_if(key, |filed| filed.ptr_eq(&target));
+            state
+                .wheel
+                .remove_if(key, |scheduled| scheduled.ptr_eq(&target));
         }
     }
 
-    pub(super) fn file(&self, at: Time, target: Target) -> Key {
+    pub(super) fn schedule(&self, at: Time, target: Target) -> Key {
         let mut state = self.state.lock();
         if at > state.now {
             return state.wheel.insert(at.nanos_since(self.start), target);
@@ -62,7 +64,7 @@ impl ManualClock {
         Key::NONE
     }
 
-    pub(super) fn unfile(&self, key: Key, is_mine: impl FnOnce(&Target) -> bool) {
+    pub(super) fn unschedule(&self, key: Key, is_mine: impl FnOnce(&Target) -> bool) {
         self.state.lock().wheel.remove_if(key, is_mine);
     }
 }

@@ -5,6 +5,7 @@ pub(crate) mod dispatch;
 mod manual;
 mod sleepers;
 mod thread;
+mod timer;
 pub(crate) mod wheel;
 
 use std::sync::{Arc, Weak};
@@ -12,6 +13,7 @@ use std::sync::{Arc, Weak};
 pub(crate) use clock::Clock;
 pub(crate) use manual::ManualClock;
 pub(crate) use thread::activity;
+pub(crate) use timer::Timer;
 pub(crate) use wheel::Key;
 
 /// What a timer does when it is due.

@@ -1,41 +1,72 @@
 //! The watchdog thread, which fires the system clock's timers.
 //!
+//! The timers are kept in several shards, each a wheel behind its own lock, and a thread always uses
+//! the same one. So threads that set deadlines do not wait for each other.
+//!
 //! Invariants:
-//! 1. While the wheel has an entry, the thread exists. It is started and it exits under the lock.
-//! 2. It looks at the wheel again no later than `wakes_at`. Whoever files something earlier lowers
-//!    `wakes_at` and notifies it.
+//! 1. The watchdog visits a shard no later than its `visit_by`, which is no later than the shard's
+//!    next work. Whoever brings `visit_by` forward asks the watchdog for that visit before it
+//!    releases the shard, so nobody relies on a visit that has not been granted.
+//! 2. A request is never lost. The watchdog clears `requested` before it visits the shards, and
+//!    reads it again, under the lock that it sleeps or exits with, after it has.
 //! 3. Deadlines round up to a tick and the time rounds down, so nothing fires early.
 //!
-//! Locks: `Watchdog::state` is a leaf. Targets fire with it released.
+//! Locks: a shard, then `Watchdog::control`. Timers fire with both released.
 
+use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::wheel::Wheel;
+use crossbeam_utils::CachePadded;
+
+use super::wheel::{self, Wheel};
 use super::{Key, Target, dispatch, fire};
 use crate::error::{Error, Resource};
-use crate::primitives::{self, Condvar, Global, Mutex, MutexGuard, Time, now};
-use crate::sys;
+use crate::primitives::{self, Condvar, Global, Mutex, Time, now, per_thread};
+use crate::sys::scheduler;
 
 const TICK_NANOS: u64 = 1 << 14;
-const IDLE_EXIT: Duration = Duration::from_secs(60);
-/// Timers fired or moved per hold of the lock, so that a burst does not shut out threads that are filing.
-const BATCH: usize = 64;
-/// `wakes_at` while the thread is not asleep: earlier than any deadline, so nobody notifies it.
-const AWAKE: Time = Time(i64::MIN);
+/// A key holds the number of its shard above the wheel's own bits.
+const SHARDS: usize = if cfg!(hardstop_loom) { 2 } else { 16 };
+/// The watchdog learns within this time that a shard has emptied, and exits as long after that.
+const IDLE_CHECK: Duration = Duration::from_secs(30);
+/// Timers fired or moved per hold of a lock, so that a burst does not shut other threads out.
+const BATCH: usize = 128;
+/// Earlier than any deadline, so that nobody asks for a visit while the watchdog is awake anyway.
+const AT_ONCE: Time = Time(i64::MIN);
 
 static WATCHDOG: Global<Watchdog> = Global::new(Watchdog::new);
 
+per_thread! {
+    static OWN_SHARD: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
 struct Watchdog {
-    state: Mutex<State>,
+    shards: [CachePadded<Mutex<Shard>>; SHARDS],
+    next_shard: AtomicUsize,
+    control: Mutex<Control>,
     changed: Condvar,
 }
 
-struct State {
+struct Shard {
     wheel: Wheel<Target>,
-    /// `None` while there is no thread.
-    wakes_at: Option<Time>,
-    emptied_at: Time,
+    visit_by: Time,
+    /// Whether it has held a timer since the last visit.
+    was_used: bool,
+    /// Whether a visit has been asked for because it became empty.
+    has_reported_empty: bool,
     activity: Activity,
+}
+
+struct Control {
+    /// The number of the thread that is the watchdog, if there is one.
+    current: Option<u64>,
+    started: u64,
+    /// Whether that thread has a lower priority than it should, and could not be given more.
+    is_demoted: bool,
+    requested: Time,
+    sleeps_until: Time,
+    wakeups: u64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -46,107 +77,204 @@ pub(crate) struct Activity {
     pub(crate) max_lateness: Duration,
 }
 
+pub(super) fn schedule(at: Time, target: Target) -> Result<Key, Error> {
+    if !primitives::TIME_PASSES {
+        return Ok(Key::NONE);
+    }
+    let watchdog = WATCHDOG.get();
+    let number = match OWN_SHARD.try_with(Cell::get) {
+        Ok(Some(number)) => number,
+        _ => watchdog.welcome_thread(),
+    };
+    let tick = at.nanos_since(Time(0)).div_ceil(TICK_NANOS);
+    let mut shard = watchdog.shards[number].lock();
+    let first_work = time_of(shard.wheel.next_tick_for(tick));
+    watchdog.request_visit(&mut shard, first_work)?;
+    shard.was_used = true;
+    let key = shard.wheel.insert(tick, target);
+    Ok(Key(key.0 | (number as u32) << wheel::KEY_BITS))
+}
+
+pub(super) fn unschedule(key: Key, is_mine: impl FnOnce(&Target) -> bool) {
+    let watchdog = WATCHDOG.get();
+    let mut shard = watchdog.shards[(key.0 >> wheel::KEY_BITS) as usize].lock();
+    let key = Key(key.0 % (1 << wheel::KEY_BITS));
+    let removed = shard.wheel.remove_if(key, is_mine);
+    if removed.is_some() && shard.wheel.is_empty() && !shard.has_reported_empty {
+        shard.has_reported_empty = true;
+        // The watchdog exists, since this shard held a timer.
+        let _ = watchdog.request_visit(&mut shard, now().plus(IDLE_CHECK));
+    }
+}
+
+pub(crate) fn activity() -> Activity {
+    let watchdog = WATCHDOG.get();
+    let mut total = Activity {
+        wakeups: watchdog.control.lock().wakeups,
+        ..Activity::default()
+    };
+    for shard in &watchdog.shards {
+        let part = shard.lock().activity;
+        total.fired += part.fired;
+        total.total_lateness = total.total_lateness.saturating_add(part.total_lateness);
+        total.max_lateness = total.max_lateness.max(part.max_lateness);
+    }
+    total
+}
+
+/// Stops short of `NEVER`, which stands for an empty shard.
+fn time_of(tick: u64) -> Time {
+    Time(i64::try_from(tick * TICK_NANOS).unwrap_or(i64::MAX - 1))
+}
+
 impl Watchdog {
     fn new() -> Watchdog {
         Watchdog {
-            state: Mutex::new(State {
-                wheel: Wheel::new(),
-                wakes_at: None,
-                emptied_at: Time(0),
-                activity: Activity::default(),
+            shards: [(); SHARDS].map(|()| CachePadded::new(Mutex::new(Shard::new()))),
+            next_shard: AtomicUsize::new(0),
+            control: Mutex::new(Control {
+                current: None,
+                started: 0,
+                is_demoted: false,
+                requested: Time::NEVER,
+                sleeps_until: AT_ONCE,
+                wakeups: 0,
             }),
             changed: Condvar::default(),
         }
     }
 
-    fn wake_by(&self, mut state: MutexGuard<'_, State>, time: Time) {
-        if state.wakes_at.is_some_and(|wakes_at| time < wakes_at) {
-            state.wakes_at = Some(AWAKE);
-            drop(state);
-            self.changed.notify_one();
+    /// Gives the calling thread its shard. If a thread of low priority started the watchdog, the
+    /// first one that can do better replaces it.
+    #[cold]
+    fn welcome_thread(&self) -> usize {
+        let number = self.next_shard.fetch_add(1, Relaxed) % SHARDS;
+        let _ = OWN_SHARD.try_with(|own| own.set(Some(number)));
+        if cfg!(not(hardstop_loom)) {
+            let mut control = self.control.lock();
+            if control.is_demoted && !scheduler::is_demoted() && control.start().is_ok() {
+                self.changed.notify_all();
+            }
         }
+        number
+    }
+
+    #[inline]
+    fn request_visit(&self, shard: &mut Shard, by: Time) -> Result<(), Error> {
+        if shard.visit_by <= by {
+            return Ok(());
+        }
+        let mut control = self.control.lock();
+        if control.current.is_none() {
+            control.start()?;
+        }
+        shard.visit_by = by;
+        control.requested = control.requested.min(by);
+        if by < control.sleeps_until {
+            control.sleeps_until = AT_ONCE;
+            drop(control);
+            self.changed.notify_all();
+        }
+        Ok(())
+    }
+
+    /// The watchdog's life. `number` tells it whether it has been replaced.
+    fn run(&self, number: u64) {
+        let is_demoted = scheduler::is_demoted();
+        let (mut due, mut last_used) = (Vec::with_capacity(BATCH), now());
+        let mut control = self.control.lock();
+        while control.current == Some(number) {
+            control.is_demoted = is_demoted;
+            control.requested = Time::NEVER;
+            control.sleeps_until = AT_ONCE;
+            drop(control);
+            let next_visit = self.visit_shards(&mut due, &mut last_used);
+            control = self.control.lock();
+            if control.current != Some(number) {
+                break;
+            }
+            let mut until = next_visit.min(control.requested);
+            if until == Time::NEVER {
+                until = last_used.plus(IDLE_CHECK);
+                if until <= now() {
+                    control.current = None;
+                    control.is_demoted = false;
+                    return;
+                }
+            }
+            if until != AT_ONCE {
+                control.sleeps_until = until;
+                self.changed.wait_until(&mut control, until);
+                control.wakeups += 1;
+            }
+        }
+        // This thread may have visited a shard after its successor did.
+        control.requested = AT_ONCE;
+        self.changed.notify_all();
+    }
+
+    /// Does a batch of work in each shard, and says when there is more.
+    fn visit_shards(&self, due: &mut Vec<Target>, last_used: &mut Time) -> Time {
+        let now = now();
+        let mut next_visit = Time::NEVER;
+        for shard in &self.shards {
+            let mut shard = shard.lock();
+            if shard.was_used {
+                *last_used = now;
+            }
+            next_visit = next_visit.min(shard.visit(now, due));
+            drop(shard);
+            if !due.is_empty() {
+                dispatch::without_wakers(|| due.drain(..).for_each(|target| fire(&target)));
+            }
+        }
+        next_visit
     }
 }
 
-pub(super) fn file(at: Time, target: Target) -> Result<Key, Error> {
-    if !primitives::TIME_PASSES {
-        return Ok(Key::NONE);
-    }
-    let watchdog = WATCHDOG.get();
-    let mut state = watchdog.state.lock();
-    if state.wakes_at.is_none() {
+impl Control {
+    fn start(&mut self) -> Result<(), Error> {
+        let number = self.started + 1;
+        let run = move || scheduler::as_watchdog(|| WATCHDOG.get().run(number));
         primitives::spawn("hardstop-watchdog", None, run)
             .map_err(|error| Error::saturated(Resource::Watchdog(error.kind()), 0))?;
-        state.wakes_at = Some(AWAKE);
-    }
-    let tick = at.nanos_since(Time(0)).div_ceil(TICK_NANOS);
-    let key = state.wheel.insert(tick, target);
-    let first_work = time_of(state.wheel.next_tick_for(tick));
-    watchdog.wake_by(state, first_work);
-    Ok(key)
-}
-
-pub(super) fn unfile(key: Key, is_mine: impl FnOnce(&Target) -> bool) {
-    let watchdog = WATCHDOG.get();
-    let mut state = watchdog.state.lock();
-    if state.wheel.remove_if(key, is_mine).is_some() && state.wheel.is_empty() {
-        state.emptied_at = now();
-        let exit = state.emptied_at.plus(IDLE_EXIT);
-        watchdog.wake_by(state, exit);
+        self.started = number;
+        self.current = Some(number);
+        self.is_demoted = scheduler::is_demoted();
+        Ok(())
     }
 }
 
-pub(crate) fn activity() -> Activity {
-    WATCHDOG.get().state.lock().activity
-}
-
-fn time_of(tick: u64) -> Time {
-    Time(i64::try_from(tick * TICK_NANOS).unwrap_or(i64::MAX))
-}
-
-fn run() {
-    sys::scheduler::wake_punctually();
-    let watchdog = WATCHDOG.get();
-    let mut due = Vec::with_capacity(BATCH);
-    let mut state = watchdog.state.lock();
-    loop {
-        let now = now();
-        state.take_due(now, &mut due);
-        if !due.is_empty() {
-            let fire_all = || due.drain(..).for_each(|due| fire(&due));
-            MutexGuard::unlocked(&mut state, || dispatch::without_wakers(fire_all));
-            continue;
+impl Shard {
+    fn new() -> Shard {
+        Shard {
+            wheel: Wheel::new(),
+            visit_by: Time::NEVER,
+            was_used: false,
+            has_reported_empty: false,
+            activity: Activity::default(),
         }
-        if state.wheel.prepare(BATCH) {
-            MutexGuard::bump(&mut state);
-            continue;
-        }
-        let exit = state.emptied_at.plus(IDLE_EXIT);
-        let wakes_at = match state.wheel.next_tick() {
-            Some(tick) => time_of(tick),
-            None if now < exit => exit,
-            None => break,
-        };
-        state.wakes_at = Some(wakes_at);
-        watchdog.changed.wait_until(&mut state, wakes_at);
-        state.wakes_at = Some(AWAKE);
-        state.activity.wakeups += 1;
     }
-    state.wakes_at = None;
-}
 
-impl State {
-    fn take_due(&mut self, now: Time, due: &mut Vec<Target>) {
+    /// Takes a batch of the timers that are due or, if there are none, moves a batch down the wheel.
+    /// Returns when the next visit must be.
+    fn visit(&mut self, now: Time, due: &mut Vec<Target>) -> Time {
         let now_tick = now.nanos_since(Time(0)) / TICK_NANOS;
         while due.len() < BATCH
             && let Some((key, tick)) = self.wheel.due(now_tick)
         {
             due.extend(self.wheel.remove_if(key, |_| true));
             self.activity.record(now.since(time_of(tick)));
-            if self.wheel.is_empty() {
-                self.emptied_at = now;
-            }
         }
+        let has_more = due.len() == BATCH || (due.is_empty() && self.wheel.prepare(BATCH));
+        self.visit_by = if has_more {
+            AT_ONCE
+        } else {
+            self.wheel.next_tick().map_or(Time::NEVER, time_of)
+        };
+        self.was_used = !self.wheel.is_empty();
+        self.has_reported_empty = false;
+        self.visit_by
     }
 }
 

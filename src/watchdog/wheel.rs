@@ -21,8 +21,10 @@ const LEVELS: usize = u64::BITS.div_ceil(LEVEL_BITS) as usize;
 const NIL: u32 = u32::MAX;
 /// The first entry of a list has, as its `previous`, this plus the index of its slot.
 const FIRST_SLOT: u32 = NIL - (LEVELS * SLOTS) as u32;
+/// A key that names an entry fits in this many bits, which leaves the others to the wheel's owner.
+pub(crate) const KEY_BITS: u32 = 27;
 /// An empty wheel keeps room for this many entries.
-const KEPT_CAPACITY: usize = 1024;
+const KEPT_CAPACITY: usize = 256;
 
 /// Names an entry until it is removed. After that it may name a newer one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,7 +64,7 @@ impl Slot {
     }
 
     /// When its entries fit on the level below or, on level 0, are due.
-    fn ripe_at(self) -> u64 {
+    fn ready_at(self) -> u64 {
         let number = self.number - u64::from(self.level > 0);
         Slot { number, ..self }.start()
     }
@@ -70,8 +72,8 @@ impl Slot {
 
 pub(crate) struct Wheel<T> {
     entries: Slab<Entry<T>>,
-    /// The first entry of each slot, level by level.
-    heads: Box<[u32]>,
+    /// The first entry of each slot, level by level. It is empty until the first insert.
+    heads: Vec<u32>,
     /// One bit per slot.
     occupied: [u128; LEVELS],
     cursor: u64,
@@ -81,7 +83,7 @@ impl<T> Wheel<T> {
     pub(crate) fn new() -> Wheel<T> {
         Wheel {
             entries: Slab::new(),
-            heads: vec![NIL; LEVELS * SLOTS].into(),
+            heads: Vec::new(),
             occupied: [0; LEVELS],
             cursor: 0,
         }
@@ -93,7 +95,8 @@ impl<T> Wheel<T> {
 
     /// Adds an entry. A tick in the past is due at once.
     pub(crate) fn insert(&mut self, tick: u64, value: T) -> Key {
-        assert!(self.entries.len() < FIRST_SLOT as usize, "too many timers");
+        assert!(self.entries.len() < 1 << KEY_BITS, "too many timers");
+        self.heads.resize(LEVELS * SLOTS, NIL);
         let index = self.entries.insert(Entry {
             value,
             tick: tick.max(self.cursor),
@@ -130,16 +133,20 @@ impl<T> Wheel<T> {
 
     /// When [`Wheel::due`] or [`Wheel::prepare`] next has work. No entry is earlier than this.
     pub(crate) fn next_tick(&self) -> Option<u64> {
-        self.first_slots().map(Slot::ripe_at).min()
+        self.first_slots().map(Slot::ready_at).min()
     }
 
     /// What [`Wheel::next_tick`] would be if an entry inserted now for `tick` were the only one.
     pub(crate) fn next_tick_for(&self, tick: u64) -> u64 {
-        self.slot_for(tick.max(self.cursor)).ripe_at()
+        self.slot_for(tick.max(self.cursor)).ready_at()
     }
 
     /// The earliest entry that is due at `now`, with its tick. It stays until it is removed.
     pub(crate) fn due(&mut self, now: u64) -> Option<(Key, u64)> {
+        if self.is_empty() {
+            self.cursor = self.cursor.max(now);
+            return None;
+        }
         let head = self.heads[Slot::holding(self.cursor, 0).index()];
         if head != NIL {
             return (self.cursor <= now).then_some((Key(head), self.cursor));
@@ -161,9 +168,12 @@ impl<T> Wheel<T> {
     /// Does up to `limit` entries' worth of the work that [`Wheel::due`] would later have to do all
     /// at once, the most urgent first. `false` if there was none.
     pub(crate) fn prepare(&mut self, limit: usize) -> bool {
-        let is_ripe = |slot: &Slot| slot.level > 0 && slot.ripe_at() <= self.cursor;
-        let ripe = self.first_slots().find(is_ripe);
-        ripe.inspect(|&slot| self.move_down(slot, limit)).is_some()
+        let is_ready = |slot: &Slot| slot.level > 0 && slot.ready_at() <= self.cursor;
+        let Some(slot) = self.first_slots().find(is_ready) else {
+            return false;
+        };
+        self.move_down(slot, limit);
+        true
     }
 
     /// The earliest occupied slot of each level that has one, lowest level first.
@@ -181,9 +191,10 @@ impl<T> Wheel<T> {
         // No lower ring is long enough. This one may end just short, but then the next does not.
         let distance = (tick - self.cursor) >> 1;
         let slot = Slot::holding(tick, ((distance | 1).ilog2() / LEVEL_BITS) as usize);
-        match slot.number - Slot::holding(self.cursor, slot.level).number < SLOTS as u64 {
-            true => slot,
-            false => Slot::holding(tick, slot.level + 1),
+        if slot.number - Slot::holding(self.cursor, slot.level).number < SLOTS as u64 {
+            slot
+        } else {
+            Slot::holding(tick, slot.level + 1)
         }
     }
 

@@ -1,6 +1,7 @@
 //! On Linux a thread inherits its creator's policy, nice value, cores and timer slack. A shared
 //! thread is given the ones that the program was started with, so `taskset`, `chrt` and systemd's
-//! settings hold, and what one thread did to itself does not spread.
+//! settings hold, and what one thread did to itself does not spread. If the watchdog has since been
+//! moved to other cores, then so has the whole process, and new threads follow it.
 //!
 //! All of this is optional, and a seccomp filter may answer any of these calls by killing the
 //! process. Nothing tells what a filter would do, so under one no such call is made.
@@ -8,12 +9,14 @@
 use std::cell::Cell;
 use std::num::NonZero;
 use std::os::unix::thread::JoinHandleExt;
-use std::sync::{Arc, Barrier, OnceLock};
+use std::sync::{Arc, Barrier, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::{fs, io, mem, thread};
 
 use rustix::process::{getpriority_process, setpriority_process};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::thread::{CpuSet, Pid, gettid, sched_getaffinity, sched_setaffinity};
 use rustix::thread::{current_timer_slack, set_current_timer_slack};
+
+use crate::sys::fork::PerProcess;
 
 /// The shortest time slice that the kernel grants.
 const SLICE_NANOS: u64 = 100_000;
@@ -26,6 +29,9 @@ static AT_START: OnceLock<Settings> = OnceLock::new();
 #[used]
 #[unsafe(link_section = ".init_array")]
 static RECORD_AT_START: extern "C" fn() = record_at_start;
+
+/// The watchdog's thread, while there is one.
+static WATCHDOG: PerProcess<Mutex<Option<Pid>>> = PerProcess::empty();
 
 thread_local! {
     /// On a thread that has given up its timer slack, the slack that it had.
@@ -45,6 +51,11 @@ extern "C" fn record_at_start() {
     if let Some(settings) = Settings::of_this_thread() {
         let _ = AT_START.set(settings);
     }
+}
+
+fn watchdog() -> MutexGuard<'static, Option<Pid>> {
+    let watchdog = WATCHDOG.get_or_init(Mutex::default).lock();
+    watchdog.unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A filter belongs to a thread, and the threads that it starts inherit it.
@@ -81,6 +92,15 @@ impl Settings {
         })
     }
 
+    /// What a shared thread should have, if the calling thread would pass on something else.
+    fn unless_inherited() -> Option<Settings> {
+        let (mut wanted, own) = (*AT_START.get()?, Settings::of_this_thread()?);
+        if let Some(watchdog) = *watchdog() {
+            wanted.cores = sched_getaffinity(Some(watchdog)).unwrap_or(wanted.cores);
+        }
+        (wanted != own).then_some(wanted)
+    }
+
     /// `thread` must not have exited.
     fn give_policy_to(&self, thread: libc::pthread_t) {
         // SAFETY: `sched_param` holds only integers, so all zeroes is a value of it.
@@ -110,9 +130,7 @@ pub(crate) fn spawn_shared(
         let _ = set_current_timer_slack(NO_SLACK);
         return started.map(drop);
     }
-    let differs =
-        |wanted: &&Settings| Settings::of_this_thread().is_some_and(|own| own != **wanted);
-    let Some(wanted) = AT_START.get().filter(differs) else {
+    let Some(wanted) = Settings::unless_inherited() else {
         return builder.spawn(work).map(drop);
     };
     // The policy is set from here, because a new thread of an idle one might wait long for a turn in
@@ -141,10 +159,19 @@ pub(crate) fn is_demoted() -> bool {
     own.nice > start.nice || (own.policy == libc::SCHED_IDLE && start.policy != libc::SCHED_IDLE)
 }
 
+/// Runs the watchdog's life on the calling thread.
+pub(crate) fn as_watchdog(life: impl FnOnce()) {
+    let own = Some(gettid());
+    *watchdog() = own;
+    wake_punctually();
+    life();
+    watchdog().take_if(|current| Some(*current) == own);
+}
+
 /// Takes away the calling thread's timer slack (50 µs by default) and shortens its time slice, which
 /// lets it preempt busy threads on Linux 6.12 and later. Neither needs a privilege, and without
 /// them its wake-ups are only as late as any other thread's.
-pub(crate) fn wake_punctually() {
+fn wake_punctually() {
     let Some(own) = Settings::of_this_thread() else {
         return;
     };

@@ -19,7 +19,9 @@ mod os {
         false
     }
 
-    pub(crate) fn wake_punctually() {}
+    pub(crate) fn as_watchdog(life: impl FnOnce()) {
+        life();
+    }
 }
 
 pub(crate) use os::*;

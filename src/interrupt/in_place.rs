@@ -1,0 +1,277 @@
+//! `interrupt`: after a stop, a hook thread cuts whatever the caller waits on, until it returns.
+//!
+//! Invariants:
+//! 1. The hook thread holds `Cutter::state` from the start of a look to the end of its cut, and
+//!    looks only in the phase `Exposed`. The caller changes the phase under that lock. So once it has
+//!    paused the cutter, or ended it, no cut is under way and none begins.
+//! 2. The caller ends the cutter before it reads its scope. A cutter runs only after a stop, so a
+//!    call that has had anything cut never gives `Ok`.
+//! 3. A cutter is used again only if no stop has set it off, so no other thread has it then.
+//!
+//! Locks: `Cutter::state` is taken before those that ending a process tree needs. The logger is
+//! called with it released.
+
+use std::cell::Cell;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use super::cut::{self, Outcome};
+use super::repeat_elsewhere;
+use crate::backoff::Backoff;
+use crate::diagnostics::Warning;
+use crate::error::{Error, OneLine};
+use crate::primitives::{
+    Condvar, Generation, Global, Mutex, MutexGuard, Time, now, per_thread, tuning,
+};
+use crate::scope::{self, Action, OnStop, Pausable};
+use crate::sys::threads::ThreadId;
+
+/// The pauses between looks. They start again after each cut, since libraries reconnect at once.
+const PAUSES: Backoff = Backoff::new(Duration::from_micros(100), Duration::from_millis(2));
+/// After this long with nothing to cut, the user is warned, and the looks become rarer.
+const PATIENCE: Duration = Duration::from_millis(500);
+const LATER_PAUSES: Backoff = Backoff::new(Duration::from_millis(2), Duration::from_millis(50));
+
+static UNCUT_WARNING: Warning = Warning::new();
+static BLIND_WARNING: Warning = Warning::new();
+static HAS_TESTED_VIEW: Global<Mutex<bool>> = Global::new(Mutex::default);
+
+per_thread! {
+    /// The cutter of this thread's last call, so that the next needs no allocation.
+    static SPARE: Cell<Option<Arc<Cutter>>> = const { Cell::new(None) };
+}
+
+/// Runs foreign blocking code on this thread. When the current scope stops, cuts whatever it is
+/// waiting on, so that it returns.
+///
+/// The code needs no change and no kill switch, and it may borrow. Until a stop this costs no system
+/// call and no thread. After one, another thread asks Linux what this one is blocked in, again and
+/// again until `work` returns. No signal is used.
+///
+/// | `work` is waiting on | At a stop |
+/// |---|---|
+/// | a TCP connection, or an attempt at one | it is reset |
+/// | a Unix stream whose peer has a name | it is shut down |
+/// | a poll, select or epoll set with one such connection | that and any attempts are cut |
+/// | a child of this process, or a pipe to one | its tree is killed |
+/// | a set with several connections, which may serve others | left alone |
+/// | a listener, a datagram socket, a socket pair, stdin, stdout or stderr | left alone |
+/// | a lock, another thread, a sleep or a file | left alone |
+/// | anything under [`shield`](crate::shield) or [`run_isolated`](crate::Token::run_isolated), or in one of this crate's own waits | left alone |
+///
+/// What cannot be cut runs on, and is named in a warning after half a second. Where the caller must
+/// leave on time whatever happens, use a pool with [`interrupt`](crate::PoolBuilder::interrupt) on.
+/// On other systems, under gVisor, and in a process that is not dumpable, nothing can be cut, and the
+/// first call logs that.
+///
+/// The scope that counts is the one around this call, so put `with_timeout` outside it. Once it has
+/// returned, nothing more is cut.
+///
+/// # Errors
+///
+/// The cause, if the scope stopped before `work` returned, with [what was cut](Error::waiting_on).
+/// The value of `work` is then dropped, and the work may have had its effect. If the scope had
+/// already stopped, `work` does not run.
+///
+/// ```
+/// # #[cfg(target_os = "linux")] {
+/// use hardstop::{interrupt, with_timeout};
+/// use std::{io::Read, net, time::Duration};
+///
+/// let silent = net::TcpListener::bind("127.0.0.1:0")?;
+/// let mut foreign = net::TcpStream::connect(silent.local_addr()?)?;
+///
+/// let read = || interrupt(|| foreign.read(&mut [0; 64]));
+/// let error = with_timeout(Duration::from_millis(10), read).unwrap_err();
+/// println!("{error}"); // timed out after 10ms (set at src/main.rs:9:13) while waiting on 127.0.0.1:40523
+/// # }
+/// # Ok::<(), std::io::Error>(())
+/// ```
+#[inline]
+pub fn interrupt<T>(work: impl FnOnce() -> T) -> Result<T, Error> {
+    if !scope::may_stop() {
+        return Ok(work());
+    }
+    let spare = SPARE.try_with(Cell::take).ok().flatten();
+    let cutter = match spare {
+        Some(cutter) if cutter.generation == Generation::current() => cutter,
+        _ => Cutter::for_this_thread(),
+    };
+    let (outcome, unused) = cutter.run(work);
+    if unused.is_some() {
+        let _ = SPARE.try_with(|spare| spare.set(unused));
+    }
+    outcome
+}
+
+/// Cuts what one thread waits on, for one call.
+pub(crate) struct Cutter {
+    me: Weak<Cutter>,
+    generation: Generation,
+    /// Looks at the thread once.
+    cut: Box<dyn Fn() -> Outcome + Send + Sync>,
+    state: Mutex<State>,
+    ended: Condvar,
+}
+
+struct State {
+    phase: Phase,
+    cause: Option<Error>,
+    first_cut: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Exposed,
+    Paused,
+    Ended,
+}
+
+/// Ends the cutter if the work panics.
+struct EndOnPanic<'a>(&'a Cutter);
+
+impl Drop for EndOnPanic<'_> {
+    fn drop(&mut self) {
+        self.0.end();
+    }
+}
+
+impl Cutter {
+    #[cold]
+    fn for_this_thread() -> Arc<Cutter> {
+        if cfg!(hardstop_loom) {
+            // A model's threads are not the system's.
+            return Cutter::new(|| Outcome::Running);
+        }
+        let is_first_use = !std::mem::replace(&mut *HAS_TESTED_VIEW.get().lock(), true);
+        if is_first_use && let Some(why) = cut::why_blind() {
+            BLIND_WARNING.log(format_args!(
+                "`interrupt` cannot see what a thread waits on, and will cut nothing: {why}. Use \
+                 `hardstop::call` where the caller must leave on time"
+            ));
+        }
+        let thread = ThreadId::current();
+        Cutter::new(move || cut::cut(thread))
+    }
+
+    pub(crate) fn new(cut: impl Fn() -> Outcome + Send + Sync + 'static) -> Arc<Cutter> {
+        Arc::new_cyclic(|me| Cutter {
+            me: me.clone(),
+            generation: Generation::current(),
+            cut: Box::new(cut),
+            state: Mutex::new(State {
+                phase: Phase::Exposed,
+                cause: None,
+                first_cut: None,
+            }),
+            ended: Condvar::default(),
+        })
+    }
+
+    /// Runs `work` under this cutter, and gives the cutter back if it can be used again.
+    #[inline]
+    pub(crate) fn run<T>(
+        self: Arc<Self>,
+        work: impl FnOnce() -> T,
+    ) -> (Result<T, Error>, Option<Arc<Cutter>>) {
+        let end_on_panic = EndOnPanic(&self);
+        let on_stop = match OnStop::notify(self.clone()) {
+            Ok(on_stop) => on_stop,
+            Err(cause) => return (Err(cause), None),
+        };
+        let value = scope::exposed_to(self.clone(), work);
+        std::mem::forget(end_on_panic);
+        let was_set_off = on_stop.disarm();
+        let first_cut = if was_set_off { self.end() } else { None };
+        let outcome = match scope::check_now() {
+            Ok(()) => Ok(value),
+            Err(cause) => Err(cause.while_waiting_on(first_cut)),
+        };
+        (outcome, (!was_set_off).then_some(self))
+    }
+
+    /// Returns what was cut first.
+    #[cold]
+    fn end(&self) -> Option<String> {
+        // In a child that was forked during the call, the hook thread is gone and may hold the lock.
+        if self.generation != Generation::current() {
+            return None;
+        }
+        let mut state = self.state.lock();
+        state.phase = Phase::Ended;
+        self.ended.notify_all();
+        state.first_cut.take()
+    }
+
+    /// Looks and cuts until the work returns or `until` has passed.
+    fn repeat(&self, until: Time) {
+        let (mut pauses, mut warn_at) = (PAUSES, now().plus(PATIENCE));
+        let mut spared: Option<String> = None;
+        let mut state = self.state.lock();
+        while state.phase != Phase::Ended && now() < until {
+            let outcome = (state.phase == Phase::Exposed).then(&self.cut);
+            match outcome {
+                Some(Outcome::Cut(what)) => {
+                    state.first_cut.get_or_insert(what);
+                    (pauses, warn_at, spared) = (PAUSES, now().plus(PATIENCE), None);
+                }
+                // Shielded work has a budget of its own.
+                None if warn_at != Time::NEVER => warn_at = now().plus(PATIENCE),
+                // It names the look before, since this one may have found the caller leaving.
+                Some(_) if warn_at <= now() => {
+                    (pauses, warn_at) = (LATER_PAUSES, Time::NEVER);
+                    let cause = state.cause.clone();
+                    MutexGuard::unlocked(&mut state, || warn(cause, spared.take()));
+                }
+                Some(Outcome::Spared(what)) => spared = Some(what),
+                Some(Outcome::Running) | None => {}
+            }
+            // No time passes by itself in a model, which gets one look.
+            let next = match tuning(pauses.next_pause()) {
+                Duration::ZERO => until,
+                pause => now().plus(pause).min(until),
+            };
+            while state.phase != Phase::Ended && now() < next {
+                self.ended.wait_until(&mut state, next);
+            }
+        }
+    }
+}
+
+fn warn(cause: Option<Error>, spared: Option<String>) {
+    let Some(cause) = cause else { return };
+    let doing = match &spared {
+        Some(what) => format!("waiting on {}", OneLine(what)),
+        None => "running".to_owned(),
+    };
+    UNCUT_WARNING.log(format_args!(
+        "`interrupt` cannot cut work that is still {doing}, {PATIENCE:?} after its scope stopped \
+         ({cause}). A pool with `.interrupt(true)` would let the caller leave on time"
+    ));
+}
+
+impl Action for Cutter {
+    fn stopped(&self, cause: &Error) {
+        // No hook thread has this cutter yet, so the lock is not held for long.
+        let mut state = self.state.lock();
+        if state.phase != Phase::Ended
+            && let Some(me) = self.me.upgrade()
+        {
+            state.cause = Some(cause.clone());
+            drop(state);
+            repeat_elsewhere(me, Cutter::repeat);
+        }
+    }
+}
+
+impl Pausable for Cutter {
+    fn set_paused(&self, is_paused: bool) {
+        if self.generation == Generation::current() {
+            self.state.lock().phase = if is_paused {
+                Phase::Paused
+            } else {
+                Phase::Exposed
+            };
+        }
+    }
+}

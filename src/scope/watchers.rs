@@ -1,0 +1,73 @@
+//! Who hears of a node's stop.
+
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+
+use slab::Slab;
+
+use super::Action;
+use super::node::Node;
+use super::slot::Slot;
+use crate::primitives::Generation;
+
+/// A list with no watchers left keeps room for this many.
+const KEPT_CAPACITY: usize = 64;
+
+pub(super) enum Watcher {
+    Child(Weak<Node>),
+    Thread(Arc<Slot>),
+    /// A forked child does not run its parent's actions, which would end the parent's calls.
+    Action(Arc<dyn Action>, Generation),
+    /// `None` once the stop has taken it.
+    Waker(Option<Waker>),
+}
+
+/// Names a watcher until it is removed.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Place(u32);
+
+/// Most nodes have one watcher, which needs no allocation of its own here.
+#[derive(Default)]
+pub(super) struct Watchers {
+    first: Option<Watcher>,
+    others: Option<Box<Slab<Watcher>>>,
+}
+
+impl Watchers {
+    pub(super) fn insert(&mut self, watcher: Watcher) -> Place {
+        if self.first.is_none() {
+            self.first = Some(watcher);
+            return Place(0);
+        }
+        let index = self.others.get_or_insert_default().insert(watcher);
+        Place(u32::try_from(index + 1).expect("fewer than 4 billion watchers"))
+    }
+
+    pub(super) fn get_mut(&mut self, place: Place) -> Option<&mut Watcher> {
+        match place.0.checked_sub(1) {
+            None => self.first.as_mut(),
+            Some(index) => self.others.as_mut()?.get_mut(index as usize),
+        }
+    }
+
+    pub(super) fn remove(&mut self, place: Place) -> Option<Watcher> {
+        let Some(index) = place.0.checked_sub(1) else {
+            return self.first.take();
+        };
+        let others = self.others.as_mut()?;
+        let watcher = others.try_remove(index as usize);
+        if others.is_empty() && others.capacity() > KEPT_CAPACITY {
+            self.others = None;
+        }
+        watcher
+    }
+
+    pub(super) fn for_each(&mut self, mut visit: impl FnMut(&mut Watcher)) {
+        if let Some(first) = &mut self.first {
+            visit(first);
+        }
+        if let Some(others) = &mut self.others {
+            others.iter_mut().for_each(|(_, watcher)| visit(watcher));
+        }
+    }
+}
