@@ -4,8 +4,10 @@
 //! waits with [`until_stopped`] or [`until_check_fails`], which never read the clock themselves.
 
 mod blocking;
+mod calls;
 mod clock;
 mod fetch;
+mod lease;
 mod pool;
 #[cfg(unix)]
 mod process;

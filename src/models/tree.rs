@@ -207,3 +207,36 @@ fn a_token_that_outlives_its_scope_and_thread_keeps_its_ancestors() {
         canceller.join().unwrap();
     });
 }
+
+/// A token whose finished ancestors are pruned when its next child is made.
+fn end_of_chain(middle: &Token) -> Token {
+    middle.child().child().child()
+}
+
+#[test]
+fn a_cancel_reaches_a_chain_whose_finished_ancestors_are_being_pruned() {
+    explore(|| {
+        let middle = Token::root().child().child().child();
+        let end = end_of_chain(&middle);
+        let canceller = spawn_with(&(middle, end.clone()), |(middle, end)| {
+            middle.cancel();
+            assert!(end.is_stopped());
+        });
+        let newest = end.child().child();
+        canceller.join().unwrap();
+        assert!(newest.is_stopped());
+    });
+}
+
+#[test]
+fn two_threads_that_prune_one_chain_leave_it_whole() {
+    explore(|| {
+        let middle = Token::root().child().child().child();
+        let end = end_of_chain(&middle);
+        let other = spawn_with(&end, |end| end.child().child());
+        let ends = [end.child().child(), other.join().unwrap()];
+        drop(end);
+        middle.cancel();
+        assert!(ends.iter().all(Token::is_stopped));
+    });
+}
