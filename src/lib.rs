@@ -82,7 +82,7 @@ pub mod thread;
 
 pub use error::{Cancelled, Error, Resource, Saturated, Timeout};
 pub use interrupt::{interrupt, interrupt_with};
-pub use pool::{Pool, PoolBuilder, PoolStats, Task, call};
+pub use pool::{Pool, PoolBuilder, PoolStats, StuckCall, Task, call};
 pub use scope::{
     CancelGuard, Lease, Stats, Token, WaitForStop, check, deadline, now, remaining, shield, sleep,
     stats, with_deadline, with_timeout, with_timeout_from,

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::{Event, MS, advance, explore, reach, spawn_with, word, words};
+use super::{Event, MS, advance, explore, reach, reach_within, spawn_with, word, words};
 use crate::testing::Clock;
 use crate::{Pool, PoolStats, Token};
 
@@ -167,7 +167,7 @@ fn a_shutdown_never_starts_queued_work() {
     });
 }
 
-/// With no idle timeout, a helper that missed its dismissal would be a deadlock.
+/// With no idle timeout, a helper that missed the news would be a deadlock.
 #[test]
 fn a_helper_exits_when_its_pool_is_dropped_as_it_goes_idle() {
     explore(|| {
@@ -175,5 +175,89 @@ fn a_helper_exits_when_its_pool_is_dropped_as_it_goes_idle() {
         let task = pool.spawn(|| ()).unwrap();
         drop(pool);
         assert_eq!(task.wait(), Ok(()));
+    });
+}
+
+/// The first job ends only once the second has run, so a helper left asleep would be a deadlock.
+/// Both helpers have run a job before, so each may be searching or asleep when these two arrive.
+#[test]
+fn a_job_behind_one_that_blocks_gets_another_helper() {
+    reach_within(2, [()], || {
+        let pool = Pool::builder().max_threads(2).idle_timeout(NEVER).build();
+        for _ in 0..2 {
+            let second_ran = Event::default();
+            let event = second_ran.clone();
+            let first = pool.spawn(move || event.wait()).unwrap();
+            pool.call(NEVER, move || second_ran.set()).unwrap();
+            first.join().unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_drain_returns_only_after_the_last_job_and_its_value() {
+    explore(|| {
+        let pool = Pool::builder().max_threads(1).queue(1).build();
+        let dropped = Event::default();
+        let value = Value(dropped.clone());
+        pool.spawn(|| ()).unwrap().detach();
+        pool.spawn(|| value).unwrap().detach();
+        assert_eq!(pool.drain(), Ok(()));
+        assert!(dropped.is_set());
+        assert_eq!(pool.stats().completed, 2);
+    });
+}
+
+/// The job leaves through its helper if it has started, and through the shutdown if it has not.
+#[test]
+fn a_drain_hears_of_a_job_that_a_shutdown_ends() {
+    reach_within(2, [false, true], || {
+        let (pool, started) = (Pool::new(1), Event::default());
+        let event = started.clone();
+        let work = move || {
+            event.set();
+            crate::sleep(NEVER)
+        };
+        pool.spawn(work).unwrap().detach();
+        let closer = spawn_with(&pool, |pool| pool.shutdown());
+        assert_eq!(pool.drain(), Ok(()));
+        assert_eq!(pool.stats().busy, 0);
+        closer.join().unwrap();
+        started.is_set()
+    });
+}
+
+#[test]
+fn a_drain_racing_a_cancel_leaves_the_job_alone() {
+    reach_within(2, words(["ok", "cancelled"]), || {
+        let (pool, token) = (Pool::new(1), Token::root());
+        let task = pool.spawn(|| 7).unwrap();
+        let canceller = spawn_with(&token, |token| token.cancel());
+        let outcome = token.run(|| pool.drain());
+        assert!(outcome.is_err() || task.is_finished());
+        assert_eq!(task.join(), Ok(7));
+        canceller.join().unwrap();
+        word(&outcome)
+    });
+}
+
+/// Nobody waits for the task, so `stats` has to find that it stopped.
+#[test]
+fn a_detached_task_that_stops_is_counted_once_and_frees_its_key() {
+    reach(words(["ok", "cancelled"]), || {
+        let (pool, token) = (Pool::builder().max_per_key(1).build(), Token::root());
+        token.run(|| pool.spawn_keyed("a", || ())).unwrap().detach();
+        token.cancel();
+        assert!(pool.stats().stuck <= 1);
+        pool.drain().unwrap();
+        let stats = pool.stats();
+        assert_eq!((stats.completed + stats.cancelled, stats.stuck), (1, 0));
+        assert_eq!(pool.call_keyed("a", NEVER, || ()), Ok(()));
+        let outcome = if stats.completed == 1 {
+            "ok"
+        } else {
+            "cancelled"
+        };
+        outcome.to_owned()
     });
 }

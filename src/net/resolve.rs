@@ -16,7 +16,7 @@ use std::{fmt, io};
 
 use crate::error::{Error, Resource};
 use crate::pool::Pool;
-use crate::primitives::{Global, Mutex, Signal, Time};
+use crate::primitives::{Generation, Global, Mutex, PerProcess, Signal, Time};
 use crate::scope;
 
 const MAX_LOOKUPS: usize = 128;
@@ -47,6 +47,7 @@ pub fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
 ///
 /// Lookups run on the resolver's own pool of at most 128 helpers. Simultaneous lookups of one name
 /// share one call, so a name that hangs holds one helper. Nothing is cached. Clones share all this.
+/// With the `tracing` feature, a lookup runs in the span of the caller that started it.
 ///
 /// ```
 /// use hardstop::net::Resolver;
@@ -65,7 +66,8 @@ type LookUp = dyn Fn(&str) -> io::Result<Vec<SocketAddr>> + Send + Sync;
 struct Shared {
     look_up: Box<LookUp>,
     pool: Pool,
-    running: Mutex<HashMap<String, Arc<Lookup>>>,
+    /// A forked child starts with none, since the helpers that would end them are not there.
+    running: PerProcess<Mutex<HashMap<String, Arc<Lookup>>>>,
 }
 
 #[derive(Default)]
@@ -102,7 +104,7 @@ impl Resolver {
             look_up,
             // A lookup ends just before its helper is idle. The queue only bridges that moment.
             pool: pool.queue(MAX_LOOKUPS).build(),
-            running: Mutex::default(),
+            running: PerProcess::empty(),
         }))
     }
 
@@ -134,14 +136,14 @@ impl Resolver {
             let host = host.to_owned();
             io::Error::new(cause.kind(), LookupFailed { host, cause })
         })?;
-        addresses
-            .iter_mut()
-            .for_each(|address| address.set_port(port));
+        for address in &mut addresses {
+            address.set_port(port);
+        }
         Ok(addresses)
     }
 
     fn join_or_start(&self, host: String) -> Result<Arc<Lookup>, Error> {
-        let mut running = self.0.running.lock();
+        let mut running = self.0.running().lock();
         if let Some(lookup) = running.get(&host) {
             return Ok(lookup.clone());
         }
@@ -162,21 +164,26 @@ impl Resolver {
 }
 
 impl Shared {
+    fn running(&self) -> &Mutex<HashMap<String, Arc<Lookup>>> {
+        self.running.get_or_init(Mutex::default)
+    }
+
     fn run(&self, host: &str) {
+        let generation = Generation::current();
         let mut answer = Err(io::Error::other("the lookup panicked"));
         crate::panics::contain("a name lookup", || answer = (self.look_up)(host));
         if answer.as_ref().is_ok_and(Vec::is_empty) {
             answer = Err(io::Error::new(io::ErrorKind::NotFound, "it has no address"));
         }
-        self.end(host, answer);
+        // If `look_up` forked and this is the child, the lookup is the parent's to end.
+        if generation == Generation::current() {
+            self.end(host, answer);
+        }
     }
 
     fn end(&self, host: &str, answer: io::Result<Vec<SocketAddr>>) {
-        let lookup = self
-            .running
-            .lock()
-            .remove(host)
-            .expect("a lookup ends once");
+        let lookup = self.running().lock().remove(host);
+        let lookup = lookup.expect("a lookup ends once");
         *lookup.outcome.lock() = Some(answer.map_err(Arc::new));
         lookup.ended.notify();
     }

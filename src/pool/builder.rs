@@ -1,9 +1,8 @@
 //! A pool's options.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Handle, Pool, Shared};
+use super::Pool;
 
 /// Options for a [`Pool`].
 ///
@@ -23,6 +22,7 @@ pub struct PoolBuilder {
     pub(super) stack_size: Option<usize>,
     pub(super) max_per_key: usize,
     max_stuck_per_key: Option<usize>,
+    pub(super) interrupt: bool,
 }
 
 impl Default for PoolBuilder {
@@ -35,6 +35,7 @@ impl Default for PoolBuilder {
             stack_size: None,
             max_per_key: usize::MAX,
             max_stuck_per_key: None,
+            interrupt: false,
         }
     }
 }
@@ -54,8 +55,11 @@ impl PoolBuilder {
 
     /// How many calls may wait for a helper, in order of arrival. The default is none.
     ///
-    /// The wait counts against the call's timeout, and a call that expires there never starts. The
-    /// pool's own helpers are refused rather than queued, since they could be waiting for themselves.
+    /// The wait counts against the call's timeout, and a call that expires there never starts.
+    ///
+    /// A call is refused rather than queued if it comes from one of the pool's own running jobs,
+    /// which could be waiting for it. That covers whatever the job has set going, even under
+    /// `shield`: sub-tasks, threads that carry a token made in it, and jobs on other pools.
     pub fn queue(mut self, calls: usize) -> PoolBuilder {
         self.queue = calls;
         self
@@ -86,6 +90,28 @@ impl PoolBuilder {
         self
     }
 
+    /// Runs each job under [`interrupt`](crate::interrupt), so that a stop also cuts the connection
+    /// or kills the child that the job waits on, and the pool gets its helper back. The caller
+    /// leaves on time even where nothing can be cut.
+    ///
+    /// The default is off, since some abandoned work must finish.
+    ///
+    /// ```
+    /// use std::{io::Read, net::{TcpListener, TcpStream}, time::Duration};
+    ///
+    /// let pool = hardstop::Pool::builder().interrupt(true).build();
+    /// let mute_peer = TcpListener::bind("127.0.0.1:0")?;
+    /// let mut stream = TcpStream::connect(mute_peer.local_addr()?)?;
+    ///
+    /// let reply = pool.call(Duration::from_millis(20), move || stream.read(&mut [0]));
+    /// assert!(matches!(reply, Err(hardstop::Error::Timeout(_))));
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    pub fn interrupt(mut self, on: bool) -> PoolBuilder {
+        self.interrupt = on;
+        self
+    }
+
     /// Makes the pool. It starts no thread yet.
     ///
     /// # Panics
@@ -100,10 +126,11 @@ impl PoolBuilder {
             "max_stuck_per_key must be at least 1"
         );
         assert!(!self.name.contains('\0'), "a thread name cannot hold NUL");
-        Pool(Arc::new(Handle(Arc::new(Shared::new(self)))))
+        Pool::with_options(self)
     }
 
     pub(super) fn stuck_limit(&self) -> usize {
-        (self.max_stuck_per_key).unwrap_or((self.max_threads / 8).max(2))
+        let default = (self.max_threads / 8).max(2);
+        self.max_stuck_per_key.unwrap_or(default)
     }
 }

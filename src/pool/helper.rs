@@ -1,123 +1,170 @@
-//! A helper thread, and the mailbox that it is handed work through.
+//! A helper thread: it takes pending jobs, searches for a moment when there is none, and then sleeps.
+//!
+//! `state.rs` has the invariants that it keeps. One more is its own: a helper is free before its
+//! result is visible, because both happen under one lock. So its caller can reuse it at once.
 
 use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{io, ptr};
+use std::{io, mem, ptr};
 
-use super::job::Job;
-use super::shared::{Next, Shared};
-use super::spin::Spinner;
-use crate::primitives::{self, Condvar, Mutex, Time, now, per_thread};
+use super::job::{Job, Status};
+use super::lineage::Lineage;
+use super::shared::Shared;
+use super::spin::{self, Spinner};
+use super::state::{Activity, HelperId, PendingJob, Phase, State};
+use crate::error::Error;
+use crate::primitives::{self, Condvar, MutexGuard, Time, now, per_thread};
+use crate::sys::threads::ThreadId;
 
 per_thread! {
-    static EMPLOYER: Cell<*const Shared> = const { Cell::new(ptr::null()) };
+    /// The pool that this thread is a helper of. It is compared, and never followed.
+    static POOL: Cell<*const Shared> = const { Cell::new(ptr::null()) };
 }
 
-pub(super) enum Letter {
-    Job(Arc<dyn Job>),
-    Dismissal,
-}
-
-#[derive(Default)]
-pub(super) struct Mailbox {
-    slot: Mutex<Slot>,
-    delivered: Condvar,
-    /// A hint for the spin, so that it does not fight for the lock.
-    has_letter: std::sync::atomic::AtomicBool,
-}
-
-#[derive(Default)]
-struct Slot {
-    letter: Option<Letter>,
-    is_asleep: bool,
-}
-
-impl Mailbox {
-    /// Says whether the helper was awake.
-    pub(super) fn deliver(&self, letter: Letter) -> bool {
-        let mut slot = self.slot.lock();
-        slot.letter = Some(letter);
-        let is_asleep = slot.is_asleep;
-        self.has_letter.store(true, Relaxed);
-        drop(slot);
-        if is_asleep {
-            self.delivered.notify_one();
-        }
-        !is_asleep
-    }
-
-    fn receive(&self, until: impl FnOnce() -> Time) -> Option<Letter> {
-        let mut slot = self.slot.lock();
-        if slot.letter.is_none() {
-            let until = until();
-            slot.is_asleep = true;
-            while slot.letter.is_none() && (until == Time::NEVER || now() < until) {
-                self.delivered.wait_until(&mut slot, until);
-            }
-            slot.is_asleep = false;
-        }
-        self.has_letter.store(false, Relaxed);
-        slot.letter.take()
-    }
-}
-
-/// Starts the helper for `seat`. It waits for its first letter however long that takes.
-pub(super) fn start(pool: &Arc<Shared>, seat: usize) -> io::Result<Arc<Mailbox>> {
-    let mailbox = Arc::new(Mailbox::default());
+/// Starts a helper, and adds it to `state`.
+pub(super) fn start(pool: &Arc<Shared>, state: &mut State) -> io::Result<()> {
+    let wakeup = Arc::new(Condvar::default());
     let helper = Helper {
         pool: pool.clone(),
-        seat,
-        mailbox: mailbox.clone(),
+        id: state.helpers.vacant_key(),
+        wakeup: wakeup.clone(),
         spinner: Spinner::default(),
     };
     let options = &pool.options;
     primitives::spawn(&options.name, options.stack_size, move || helper.serve())?;
-    Ok(mailbox)
+    state.add_helper(wakeup);
+    Ok(())
 }
 
-pub(super) fn is_working_for(pool: &Shared) -> bool {
-    EMPLOYER
-        .try_with(|employer| ptr::eq(employer.get(), pool))
+pub(super) fn is_helper_of(pool: &Shared) -> bool {
+    POOL.try_with(|own| ptr::eq(own.get(), pool))
         .unwrap_or(false)
 }
 
 struct Helper {
     pool: Arc<Shared>,
-    seat: usize,
-    mailbox: Arc<Mailbox>,
+    id: HelperId,
+    wakeup: Arc<Condvar>,
     spinner: Spinner,
+}
+
+/// What a helper does after a job.
+enum Next {
+    Run(PendingJob),
+    /// With the number of helpers that are searching, itself included.
+    Search(usize),
 }
 
 impl Helper {
     fn serve(self) {
-        EMPLOYER.with(|employer| employer.set(Arc::as_ptr(&self.pool)));
-        let mut letter = self.mailbox.receive(|| Time::NEVER);
-        while let Some(Letter::Job(job)) = letter {
-            let next = self.pool.finish(self.seat, &*job, job.run());
-            drop(job);
-            letter = match next {
-                Next::Run(job) => Some(Letter::Job(job)),
-                Next::Refuse(job, refusal) => {
-                    job.ticket().token.stop(refusal);
-                    Some(Letter::Job(job))
-                }
-                Next::Idle => self.idle(),
-                Next::Exit => None,
+        POOL.with(|own| own.set(Arc::as_ptr(&self.pool)));
+        let mut lineage = Arc::new(Lineage::default());
+        let thread = ThreadId::current();
+        let mut state = self.pool.state.lock();
+        state.helpers[self.id].thread = Some(thread);
+        let mut taken = self.take_or_sleep(state);
+        while let Some(pending) = taken {
+            let verdict = self.run(&pending, &mut lineage);
+            if self.pool.is_inherited() {
+                // The work forked, and this is the child. The outcome and the pending jobs belong
+                // to the parent, so they are neither run nor dropped here.
+                return mem::forget((pending, self.pool.clone()));
+            }
+            taken = match self.finish(pending.job, verdict) {
+                Next::Run(pending) => Some(pending),
+                Next::Search(searchers) => self.search(searchers),
             };
         }
     }
 
-    fn idle(&self) -> Option<Letter> {
-        self.spinner.spin(&self.pool.contention, || {
-            self.mailbox.has_letter.load(Relaxed)
-        });
-        match self
-            .mailbox
-            .receive(|| now().plus(self.pool.options.idle_timeout))
-        {
-            None if !self.pool.retire(self.seat) => self.mailbox.receive(|| Time::NEVER),
-            letter => letter,
+    fn run(&self, pending: &PendingJob, lineage: &mut Arc<Lineage>) -> Result<(), Error> {
+        let (job, options) = (&pending.job, &self.pool.options);
+        if pending.was_queued && job.header().key.is_some() {
+            self.refuse_if_key_is_stuck(&**job);
+        }
+        // With no queue, nobody can wait for this job's helper, so the caller's tag says enough.
+        let own_tag = (options.queue > 0).then(|| lineage.tag_for(&self.pool, job));
+        let tag = own_tag.as_ref().or(job.header().caller_tag.as_ref());
+        job.run(tag, options.interrupt)
+    }
+
+    /// The key may have reached its limit while the job was queued.
+    fn refuse_if_key_is_stuck(&self, job: &dyn Job) {
+        self.pool.abandon_listed();
+        let (header, state) = (job.header(), self.pool.state.lock());
+        let verdict = state.keys.check_stuck(&header.key, &self.pool.options);
+        drop(state);
+        if let Err(refusal) = verdict {
+            header.token.stop(refusal);
+        }
+    }
+
+    /// Takes `job` by value, so that an idle helper keeps neither it nor its scope alive.
+    fn finish(&self, job: Arc<dyn Job>, verdict: Result<(), Error>) -> Next {
+        let header = job.header();
+        let mut state = self.pool.state.lock();
+        if header.status() != Status::Awaited {
+            let panicked = MutexGuard::unlocked(&mut state, || job.discard());
+            state.counts.late_panics += u64::from(panicked);
+        }
+        let was_stuck = header.status() == Status::Abandoned;
+        if was_stuck {
+            state.counts.stuck -= 1;
+        } else {
+            state.count(verdict.as_ref().copied());
+        }
+        state.keys.remove(&header.key, was_stuck);
+        let next = match state.take_job(self.id) {
+            Some(pending) => Next::Run(pending),
+            None => {
+                state.set_activity(self.id, Activity::Searching);
+                Next::Search(state.searching())
+            }
+        };
+        let is_awaited = state.record_departure();
+        header.set_status(Status::Finished);
+        self.pool.unlock_and_wake(state);
+        header.wake_sleepers();
+        if is_awaited {
+            self.pool.departed.notify();
+        }
+        next
+    }
+
+    /// Stays awake for as long as jobs keep coming, even if other helpers get to them first.
+    fn search(&self, searchers: usize) -> Option<PendingJob> {
+        let pool = &*self.pool;
+        let is_worth_a_look = || pool.is_worth_a_look.load(Relaxed);
+        let may_spin = spin::has_room_for(searchers);
+        loop {
+            let saw_a_job = may_spin && self.spinner.spin(&pool.contention, is_worth_a_look);
+            let state = pool.state.lock();
+            if !saw_a_job || state.has_pending() || state.phase != Phase::Open {
+                return self.take_or_sleep(state);
+            }
+        }
+    }
+
+    /// Takes a job, sleeping until there is one. `None` if the helper has left the pool instead.
+    fn take_or_sleep(&self, mut state: MutexGuard<'_, State>) -> Option<PendingJob> {
+        let mut has_timed_out = false;
+        loop {
+            if let Some(pending) = state.take_job(self.id) {
+                // This helper may have been the only one searching, and its job may never end.
+                self.pool.unlock_and_wake(state);
+                return Some(pending);
+            }
+            if has_timed_out || state.phase != Phase::Open {
+                state.remove_helper(self.id);
+                return None;
+            }
+            state.set_activity(self.id, Activity::Asleep);
+            let until = now().plus(self.pool.options.idle_timeout);
+            while state.is_asleep(self.id) && (until == Time::NEVER || now() < until) {
+                self.wakeup.wait_until(&mut state, until);
+            }
+            has_timed_out = state.is_asleep(self.id);
         }
     }
 }

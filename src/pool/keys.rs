@@ -21,18 +21,22 @@ struct Load {
 impl Keys {
     pub(super) fn admit(&self, key: &Key, options: &PoolBuilder) -> Result<(), Error> {
         self.check_stuck(key, options)?;
-        match self.load(key).calls < options.max_per_key {
-            true => Ok(()),
-            false => Err(Error::saturated(Resource::CallsForKey, options.max_per_key)),
+        if self.load(key).calls >= options.max_per_key {
+            return Err(Error::saturated(Resource::CallsForKey, options.max_per_key));
         }
+        Ok(())
     }
 
     pub(super) fn check_stuck(&self, key: &Key, options: &PoolBuilder) -> Result<(), Error> {
         let limit = options.stuck_limit();
-        match self.load(key).stuck < limit {
-            true => Ok(()),
-            false => Err(Error::saturated(Resource::StuckForKey, limit)),
+        if self.stuck(key) >= limit {
+            return Err(Error::saturated(Resource::StuckForKey, limit));
         }
+        Ok(())
+    }
+
+    pub(super) fn stuck(&self, key: &Key) -> usize {
+        self.load(key).stuck
     }
 
     pub(super) fn add(&mut self, key: &Key) {

@@ -4,28 +4,34 @@ mod builder;
 mod helper;
 mod job;
 mod keys;
+mod lineage;
 mod shared;
 mod spin;
+mod state;
+mod stopped;
+mod stuck;
 mod task;
 
 use std::fmt;
-use std::mem::ManuallyDrop;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::error::Error;
-use crate::primitives::Global;
-use crate::scope::Token;
+use crate::primitives::{Global, PerProcess};
+use crate::scope::{self, Token};
+use job::Header;
 use shared::Shared;
+use state::Phase;
 
 pub use builder::PoolBuilder;
+pub use stuck::StuckCall;
 pub use task::Task;
 
-static SHARED_POOL: Global<ManuallyDrop<Pool>> =
-    Global::new(|| ManuallyDrop::new(Pool::builder().build()));
+static GLOBAL: Global<Handle> = Global::new(|| Handle::new(Pool::builder()));
 
-/// [`Pool::call`] on a pool of at most 256 helpers that the whole process shares.
+/// [`Pool::call`] on [`Pool::global`], whose 256 helpers the whole process shares.
 ///
 /// # Errors
 ///
@@ -43,14 +49,17 @@ pub fn call<T: Send + 'static>(
     timeout: Duration,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Error> {
-    SHARED_POOL.get().call(timeout, work)
+    Pool::global().call(timeout, work)
 }
 
 /// A bounded set of helper threads, for calls that have no way to be stopped.
 ///
 /// The caller leaves on time; the helper stays counted until the work returns. Threads are started
-/// on demand and exit when idle. Clones share one pool. Dropping the last one dismisses the idle
+/// on demand and exit when idle. Clones share one pool. Dropping the last one ends the idle
 /// helpers, lets accepted work finish, and waits for nothing.
+///
+/// In a forked child, a pool starts again with no helpers, no jobs and totals of zero. With the
+/// `tracing` feature, each job runs in the span that its caller was in.
 ///
 /// ```
 /// use hardstop::{Error, Pool};
@@ -64,10 +73,26 @@ pub fn call<T: Send + 'static>(
 /// assert!(matches!(refused, Err(Error::Saturated(_))));
 /// ```
 #[derive(Clone)]
-pub struct Pool(Arc<Handle>);
+pub struct Pool(Kind);
 
-/// Helpers and tasks hold `Shared` too, so it cannot tell by itself when the users have gone.
-struct Handle(Arc<Shared>);
+#[derive(Clone)]
+enum Kind {
+    /// Looked up at each use, so that it is still the pool behind `call` in a forked child.
+    Global,
+    Built(Arc<Handle>),
+}
+
+/// What the clones of a pool share.
+struct Handle {
+    options: PoolBuilder,
+    owner: PerProcess<Owner>,
+    /// A forked child reads this to learn that the pool had been shut down.
+    is_shut_down: AtomicBool,
+}
+
+/// Closes the pool when the last clone goes. Helpers and tasks hold `Shared` too, so that cannot
+/// tell by itself when its users have gone.
+struct Owner(Arc<Shared>);
 
 // No user code runs under the pool's lock, so a panic cannot leave it half changed.
 impl UnwindSafe for Pool {}
@@ -82,7 +107,7 @@ pub struct PoolStats {
     pub threads: usize,
     /// Helpers that have work.
     pub busy: usize,
-    /// The busy helpers whose caller has given up on them.
+    /// The busy helpers whose work's scope has stopped. [`Pool::stuck`] lists them.
     pub stuck: usize,
     /// Calls that wait for a helper.
     pub queued: usize,
@@ -114,6 +139,21 @@ impl Pool {
         PoolBuilder::default()
     }
 
+    /// The pool behind [`call`]. It has the [builder](PoolBuilder)'s defaults.
+    ///
+    /// Every library in the process shares it, so only a program that is about to exit should
+    /// [shut it down](Pool::shutdown): as with any pool, every later `call` is then `Cancelled`.
+    ///
+    /// ```
+    /// hardstop::call(std::time::Duration::from_secs(5), || ())?;
+    /// assert!(hardstop::Pool::global().stats().completed >= 1);
+    /// # Ok::<(), hardstop::Error>(())
+    /// ```
+    pub fn global() -> &'static Pool {
+        static POOL: Pool = Pool(Kind::Global);
+        &POOL
+    }
+
     /// Runs `work` on a helper, and waits for at most `timeout`.
     ///
     /// The work runs under a child of the current scope, so checks and sockets inside it stop too.
@@ -135,7 +175,7 @@ impl Pool {
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, Error> {
         let token = Token::inherit_with_timeout(timeout);
-        Task::start(self.shared(), token, None, work)?.join_from_parent()
+        task::call(self.shared(), Header::new(token, None), work)
     }
 
     /// Like [`call`](Pool::call), within the per-key limits, so that one dead host or device cannot
@@ -159,7 +199,7 @@ impl Pool {
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, Error> {
         let token = Token::inherit_with_timeout(timeout);
-        Task::start(self.shared(), token, Some(key), work)?.join_from_parent()
+        task::call(self.shared(), Header::new(token, Some(key)), work)
     }
 
     /// Starts `work` under a child of the current scope, and does not wait for it.
@@ -175,11 +215,53 @@ impl Pool {
     /// assert_eq!(left.join()? + right.join()?, 3);
     /// # Ok::<(), hardstop::Error>(())
     /// ```
+    #[track_caller]
     pub fn spawn<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<Task<T>, Error> {
-        Task::start(self.shared(), Token::inherit(), None, work)
+        task::spawn(self.shared(), Header::new(Token::inherit(), None), work)
+    }
+
+    /// Like [`spawn`](Pool::spawn), within the per-key limits. A task whose scope stops counts as
+    /// stuck on its key until it returns, even if it is detached.
+    ///
+    /// # Errors
+    ///
+    /// As for `spawn`, and `Saturated` if `key` is at [`max_per_key`](PoolBuilder::max_per_key) or
+    /// [`max_stuck_per_key`](PoolBuilder::max_stuck_per_key).
+    ///
+    /// ```
+    /// let pool = hardstop::Pool::builder().max_per_key(4).build();
+    /// assert_eq!(pool.spawn_keyed("printer", || 42)?.join(), Ok(42));
+    /// # Ok::<(), hardstop::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn spawn_keyed<T: Send + 'static>(
+        &self,
+        key: &str,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<Task<T>, Error> {
+        let header = Header::new(Token::inherit(), Some(key));
+        task::spawn(self.shared(), header, work)
+    }
+
+    /// The calls and tasks whose scope has stopped and whose work has not returned, with the most
+    /// overdue first. It looks at each one's thread, and disturbs none.
+    ///
+    /// ```
+    /// use std::{thread, time::Duration};
+    ///
+    /// let pool = hardstop::Pool::new(4);
+    /// let print = || thread::sleep(Duration::MAX);
+    /// assert!(pool.call_keyed("printer", Duration::from_millis(200), print).is_err());
+    /// for call in pool.stuck() {
+    ///     assert_eq!(call.key(), Some("printer"));
+    ///     println!("{call}");
+    /// }
+    /// ```
+    pub fn stuck(&self) -> Vec<StuckCall> {
+        stuck::list(self.shared())
     }
 
     /// The gauges and totals, all from one moment.
@@ -187,27 +269,102 @@ impl Pool {
         self.shared().stats()
     }
 
-    /// Cancels running and queued work, and makes later calls `Cancelled`. It waits for nothing.
+    /// Cancels running and queued work, and makes later calls `Cancelled`. It waits for nothing:
+    /// [`drain`](Pool::drain) does.
     pub fn shutdown(&self) {
+        self.handle().is_shut_down.store(true, Relaxed);
         self.shared().shutdown();
     }
 
+    /// Blocks until no job is left: none queued, running or stuck, and every late value dropped.
+    ///
+    /// It keeps no new work out, so call [`shutdown`](Pool::shutdown) first to wait only for the
+    /// jobs' clean-up. It cannot succeed in a sub-task that one of the jobs is waiting for.
+    ///
+    /// # Errors
+    ///
+    /// - The cause, if the current scope stops. That has no effect on the jobs.
+    /// - `Cancelled` at once on one of this pool's own helpers, which would wait for itself.
+    ///
+    /// ```
+    /// use hardstop::{Pool, sleep, with_timeout};
+    /// use std::time::Duration;
+    ///
+    /// let pool = Pool::new(4);
+    /// pool.spawn(|| sleep(Duration::MAX))?.detach();
+    ///
+    /// pool.shutdown();
+    /// with_timeout(Duration::from_secs(5), || pool.drain())?;
+    /// assert_eq!(pool.stats().busy, 0);
+    /// # Ok::<(), hardstop::Error>(())
+    /// ```
+    pub fn drain(&self) -> Result<(), Error> {
+        scope::check()?;
+        if self.owns_current_thread() {
+            let reason = "a job cannot wait for its own pool to drain";
+            return Err(Error::cancelled(Some(reason.into())));
+        }
+        self.shared().drain()
+    }
+
+    /// Whether the calling thread is one of this pool's helpers.
+    pub(crate) fn owns_current_thread(&self) -> bool {
+        helper::is_helper_of(self.shared())
+    }
+
+    fn with_options(options: PoolBuilder) -> Pool {
+        Pool(Kind::Built(Arc::new(Handle::new(options))))
+    }
+
+    #[inline]
+    fn handle(&self) -> &Handle {
+        match &self.0 {
+            Kind::Global => GLOBAL.leak(),
+            Kind::Built(handle) => handle,
+        }
+    }
+
+    #[inline]
     fn shared(&self) -> &Arc<Shared> {
-        &self.0.0
+        let handle = self.handle();
+        let start_afresh = || {
+            let owner = Owner::new(&handle.options);
+            if handle.is_shut_down.load(Relaxed) {
+                owner.0.close(Phase::ShutDown);
+            }
+            owner
+        };
+        &handle.owner.get_or_init(start_afresh).0
     }
 }
 
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pool")
-            .field("options", &self.shared().options)
+            .field("options", &self.handle().options)
             .field("stats", &self.stats())
             .finish()
     }
 }
 
-impl Drop for Handle {
+impl Handle {
+    fn new(options: PoolBuilder) -> Handle {
+        Handle {
+            owner: PerProcess::new(Owner::new(&options)),
+            options,
+            is_shut_down: AtomicBool::new(false),
+        }
+    }
+}
+
+impl Owner {
+    fn new(options: &PoolBuilder) -> Owner {
+        Owner(Arc::new(Shared::new(options.clone())))
+    }
+}
+
+impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.close();
+        self.0.close(Phase::Dropped);
     }
 }

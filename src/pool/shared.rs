@@ -1,261 +1,286 @@
-//! A pool's books: who is busy, who is idle, who waits, and who is refused.
+//! What callers do to a pool: submit a job, give one up, and wait for the pool to empty.
 //!
-//! Invariants:
-//! 1. Each helper has a seat, which either holds a job or is listed in `idle`.
-//! 2. The queue is empty unless every seat is taken and holds a job.
-//! 3. A helper is idle before its result is visible, so its caller can reuse it at once.
-//! 4. Whoever takes a seat off `idle` owes its helper one letter.
-//! 5. A job is counted in the totals once: when it is refused, is abandoned or finishes.
+//! `state.rs` has the invariants of the hand-off, and `helper.rs` has the helpers' side of it.
 //!
-//! Locks: `Shared::state` is a leaf. Nothing under it stops a token or drops a job's contents.
+//! Locks: `departed`'s lock, then `state`. Nothing under `state` stops a token, since that may call
+//! a waker, and nothing under it drops a job's work or value.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
-use slab::Slab;
 
-use super::helper::{self, Letter, Mailbox};
-use super::job::{Job, Status, Ticket};
-use super::keys::Keys;
+use super::job::{Job, Status};
+use super::keys::Key;
 use super::spin::{Contention, Spinner};
-use super::{PoolBuilder, PoolStats};
+use super::state::{Phase, State};
+use super::stopped::StoppedJobs;
+use super::{PoolBuilder, PoolStats, helper, lineage, stuck};
+use crate::diagnostics::Warning;
 use crate::error::{Error, Resource};
-use crate::primitives::{Condvar, Mutex, MutexGuard, Time, now, tuning};
-use crate::scope::Action;
+use crate::primitives::{Generation, Mutex, MutexGuard, Signal, Time, now, tuning};
+use crate::scope;
 
-/// How long a helper whose work has just been stopped gets to return before it counts as taken.
+/// How long a helper whose work has just been stopped gets to return before a call is refused.
 const RETURN_GRACE: Duration = tuning(Duration::from_millis(1));
+/// The same, where another thread must first wake up and cut what the work waits on.
+const INTERRUPT_GRACE: Duration = tuning(Duration::from_millis(20));
 
+/// A pool, as one process has it.
 pub(super) struct Shared {
     pub(super) options: PoolBuilder,
+    generation: Generation,
     pub(super) caller_spinner: Spinner,
     pub(super) contention: Contention,
-    /// Padded, so that reading the fields above does not fetch a line that every call writes.
-    state: CachePadded<Mutex<State>>,
-    vacancy: Condvar,
-    has_stale_jobs: Arc<StaleJobs>,
+    /// Padded, so that reading the other fields does not fetch a line that every call writes.
+    pub(super) state: CachePadded<Mutex<State>>,
+    /// Tells searching helpers when to take the lock. It is only a hint: they look before they sleep.
+    pub(super) is_worth_a_look: CachePadded<AtomicBool>,
+    /// Notified when a job leaves the pool, if anybody waits for that.
+    pub(super) departed: Arc<Signal>,
+    stopped: Arc<StoppedJobs>,
+    pub(super) stuck_warning: Warning,
 }
 
-/// Set when a job that was queued stops. A task may have nobody waiting to take it off the queue,
-/// and this spares each refusal a search for one.
-#[derive(Default)]
-struct StaleJobs(AtomicBool);
-
-impl Action for StaleJobs {
-    fn stopped(&self, _: &Error) {
-        // Release: the search that this sets off must see the stop.
-        self.0.store(true, Release);
-    }
+/// Where an admitted job waits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Admission {
+    Reserved,
+    Queued,
 }
 
-#[derive(Default)]
-struct State {
-    seats: Slab<Seat>,
-    /// The most recently idle helper is last. It is reused first, so that the others can exit.
-    idle: VecDeque<usize>,
-    queue: BTreeMap<u64, Arc<dyn Job>>,
-    last_queue_number: u64,
-    keys: Keys,
-    /// `stuck` and the totals. The other gauges are worked out on request.
-    stats: PoolStats,
-    grace_ends: Option<Time>,
-    /// No more work will come, so helpers exit instead of idling.
-    closed: bool,
-}
-
-struct Seat {
-    mailbox: Arc<Mailbox>,
-    job: Option<Arc<dyn Job>>,
-    /// Whether the stop of this job has been given its grace.
-    had_grace: bool,
-}
-
-/// What a helper does after a job.
-pub(super) enum Next {
-    Run(Arc<dyn Job>),
-    /// Its key became stuck while it was queued.
-    Refuse(Arc<dyn Job>, Error),
-    Idle,
-    Exit,
+struct Refusal {
+    error: Error,
+    /// Stuck helpers count towards the limit that was reached.
+    blames_stuck: bool,
+    /// The key whose limit it was, unless it was the whole pool's.
+    key: Key,
 }
 
 impl Shared {
     pub(super) fn new(options: PoolBuilder) -> Shared {
         Shared {
             options,
+            generation: Generation::current(),
             caller_spinner: Spinner::default(),
             contention: Contention::default(),
             state: CachePadded::default(),
-            vacancy: Condvar::default(),
-            has_stale_jobs: Arc::default(),
+            is_worth_a_look: CachePadded::default(),
+            departed: Arc::default(),
+            stopped: Arc::default(),
+            stuck_warning: Warning::new(),
         }
     }
 
-    /// Hands `job` to a helper or queues it. `Ok(true)` if the helper was awake.
-    pub(super) fn submit(self: &Arc<Self>, job: Arc<dyn Job>) -> Result<bool, Error> {
-        let live = job.ticket().token.check();
-        let mut state = self.state.lock();
-        let seat = live.and_then(|()| self.admit(&mut state, job.ticket()));
-        let seat = seat.inspect_err(|refusal| state.count(Err(refusal)))?;
-        state.keys.add(&job.ticket().key);
-        let Some(seat) = seat else {
-            state.last_queue_number += 1;
-            let number = state.last_queue_number;
-            job.ticket().queue_number.store(number, Relaxed);
-            state.queue.insert(number, job.clone());
-            drop(state);
-            job.ticket().token.on_stop(self.has_stale_jobs.clone());
-            return Ok(false);
-        };
-        let mailbox = state.assign(seat, &job).mailbox.clone();
-        drop(state);
-        Ok(mailbox.deliver(Letter::Job(job)))
+    /// Whether this is a forked child's copy. Its helpers do not exist, and one of them may have
+    /// held the lock, so nothing else of it may be used.
+    #[inline]
+    pub(super) fn is_inherited(&self) -> bool {
+        self.generation != Generation::current()
     }
 
-    /// Finds a seat, or with `None` a place in the queue, once the pool has proved truly full.
+    /// Admits `job`. `Ok(true)` if a helper is awake to take it.
+    ///
+    /// `is_attended` says that the caller waits for the job, and so abandons it if it stops.
+    pub(super) fn submit(
+        self: &Arc<Self>,
+        job: Arc<dyn Job>,
+        is_attended: bool,
+    ) -> Result<bool, Error> {
+        self.abandon_listed();
+        let live = job.header().token.check();
+        let mut state = self.state.lock();
+        let admission = match live {
+            Ok(()) => self.admit(&mut state, &*job),
+            Err(cause) => Err(Refusal::plain(cause)),
+        };
+        let is_queued = match admission {
+            Ok(admission) => admission == Admission::Queued,
+            Err(refusal) => return Err(self.refuse(state, refusal)),
+        };
+        let needs_watch = is_queued || (job.header().key.is_some() && !is_attended);
+        let watched = needs_watch.then(|| job.clone());
+        state.push_job(job, is_queued);
+        let is_helper_awake = state.searching() > 0;
+        self.unlock_and_wake(state);
+        if let Some(job) = watched {
+            self.stopped.watch(&job);
+        }
+        Ok(is_helper_awake && !is_queued)
+    }
+
+    /// Releases the lock after a change to the pending jobs or to what helpers are doing.
+    pub(super) fn unlock_and_wake(&self, mut state: MutexGuard<'_, State>) {
+        let wakeups = state.helpers_to_wake();
+        let is_worth_a_look = state.has_pending() || state.phase != Phase::Open;
+        // An unchanged value is not stored, since that would take the line from every searcher.
+        if self.is_worth_a_look.load(Relaxed) != is_worth_a_look {
+            self.is_worth_a_look.store(is_worth_a_look, Relaxed);
+        }
+        drop(state);
+        for wakeup in wakeups {
+            wakeup.notify_one();
+        }
+    }
+
+    /// Finds room for `job`. It refuses only once stopped work has had its grace to return.
     fn admit(
         self: &Arc<Self>,
         state: &mut MutexGuard<'_, State>,
-        ticket: &Ticket,
-    ) -> Result<Option<usize>, Error> {
-        let mut grace_ends = None;
+        job: &dyn Job,
+    ) -> Result<Admission, Refusal> {
+        if let Ok(admission) = self.find_room(state, job) {
+            return Ok(admission);
+        }
+        let stopped = stopped_among(state.jobs_with_a_helper());
+        self.abandon_all(state, stopped);
+        // Read once, so that helpers which become stuck later cannot prolong the wait.
+        let grace_ends = state.grace_ends;
         loop {
-            if state.closed {
-                return Err(shut_down());
-            }
-            let refusal = match self.find_room(state, ticket) {
-                Ok(room) => return Ok(room),
+            let refusal = match self.find_room(state, job) {
+                Ok(admission) => return Ok(admission),
                 Err(refusal) => refusal,
             };
-            if self.has_stale_jobs.0.swap(false, Acquire) {
-                let is_stale = |job: &&Arc<dyn Job>| !job.ticket().token.is_live();
-                let stale: Vec<_> = state.queue.values().filter(is_stale).cloned().collect();
-                MutexGuard::unlocked(state, || {
-                    stale.into_iter().for_each(|it| _ = self.abandon(&*it))
-                });
-                continue;
-            }
-            match *grace_ends.get_or_insert_with(|| state.grace_ends()) {
-                Some(end) if now() < end => self.vacancy.wait_until(state, end),
-                _ => return Err(refusal),
-            }
-        }
-    }
-
-    fn find_room(
-        self: &Arc<Self>,
-        state: &mut State,
-        ticket: &Ticket,
-    ) -> Result<Option<usize>, Error> {
-        state.keys.admit(&ticket.key, &self.options)?;
-        if let Some(seat) = state.idle.pop_back() {
-            return Ok(Some(seat));
-        }
-        let threads = state.seats.len();
-        if threads < self.options.max_threads {
-            // Under the lock, so that nobody queues behind a thread that then fails to start.
-            let seat = state.seats.vacant_entry();
-            let number = seat.key();
-            let mailbox = helper::start(self, number)
-                .map_err(|error| Error::saturated(Resource::Thread(error.kind()), threads))?;
-            seat.insert(Seat {
-                mailbox,
-                job: None,
-                had_grace: false,
-            });
-            return Ok(Some(number));
-        }
-        match state.queue.len() < self.options.queue && !helper::is_working_for(self) {
-            true => Ok(None),
-            false => Err(Error::saturated(Resource::Helpers, threads)),
-        }
-    }
-
-    /// Called by the helper in `seat` once it has run `job`.
-    pub(super) fn finish(&self, seat: usize, job: &dyn Job, verdict: Result<(), Error>) -> Next {
-        let ticket = job.ticket();
-        let mut state = self.state.lock();
-        if ticket.status() != Status::Awaited {
-            let panicked = MutexGuard::unlocked(&mut state, || job.discard());
-            state.stats.late_panics += u64::from(panicked);
-        }
-        let was_stuck = ticket.status() == Status::Stuck;
-        match was_stuck {
-            true => state.stats.stuck -= 1,
-            false => state.count(verdict.as_ref().copied()),
-        }
-        state.keys.remove(&ticket.key, was_stuck);
-        let next = self.next_for(&mut state, seat);
-        ticket.set_status(Status::Finished);
-        drop(state);
-        ticket.finished.notify();
-        self.vacancy.notify_all();
-        next
-    }
-
-    fn next_for(&self, state: &mut State, seat: usize) -> Next {
-        if let Some((_, job)) = state.queue.pop_first() {
-            state.assign(seat, &job);
-            return match state.keys.check_stuck(&job.ticket().key, &self.options) {
-                Ok(()) => Next::Run(job),
-                Err(refusal) => Next::Refuse(job, refusal),
+            let Some(until) = grace_ends.filter(|&end| refusal.blames_stuck && now() < end) else {
+                return Err(refusal);
             };
+            let seen = state.departures.total;
+            state.departures.waiting_for_one += 1;
+            let waited = MutexGuard::unlocked(state, || {
+                let has_changed = || self.state.lock().departures.total != seen;
+                let wait = || scope::block_on(&self.departed, until, has_changed);
+                job.header().token.run_isolated(wait)
+            });
+            state.departures.waiting_for_one -= 1;
+            if waited.is_err() {
+                return Err(refusal);
+            }
         }
-        if state.closed {
-            state.seats.remove(seat);
-            return Next::Exit;
-        }
-        state.seats[seat].job = None;
-        state.idle.push_back(seat);
-        Next::Idle
     }
 
-    /// Gives up an idle seat. `false` if it has just been taken, so that a letter is on its way.
-    pub(super) fn retire(&self, seat: usize) -> bool {
-        let mut state = self.state.lock();
-        let Some(position) = state.idle.iter().position(|&idle| idle == seat) else {
-            return false;
+    fn find_room(self: &Arc<Self>, state: &mut State, job: &dyn Job) -> Result<Admission, Refusal> {
+        if state.phase != Phase::Open {
+            return Err(Refusal::plain(shut_down()));
+        }
+        let key = &job.header().key;
+        if let Err(error) = state.keys.admit(key, &self.options) {
+            let blames_stuck = state.keys.stuck(key) > 0;
+            return Err(Refusal {
+                error,
+                blames_stuck,
+                key: key.clone(),
+            });
+        }
+        if state.has_free_helper() {
+            return Ok(Admission::Reserved);
+        }
+        let threads = state.helpers.len();
+        let resource = if threads < self.options.max_threads {
+            // Under the lock, so that nobody queues behind a thread that then fails to start.
+            match helper::start(self, state) {
+                Ok(()) => return Ok(Admission::Reserved),
+                Err(error) => Resource::Thread(error.kind()),
+            }
+        } else if state.queued() < self.options.queue && !self.could_be_waiting_for(job) {
+            return Ok(Admission::Queued);
+        } else {
+            Resource::Helpers
         };
-        state.idle.remove(position);
-        state.seats.remove(seat);
-        true
+        Err(Refusal {
+            error: Error::saturated(resource, threads),
+            blames_stuck: state.counts.stuck > 0,
+            key: None,
+        })
+    }
+
+    /// Whether one of this pool's jobs is the caller, or has set the caller going.
+    fn could_be_waiting_for(&self, job: &dyn Job) -> bool {
+        helper::is_helper_of(self) || lineage::has_ancestor_in(self, job)
+    }
+
+    #[cold]
+    fn refuse(&self, mut state: MutexGuard<'_, State>, refusal: Refusal) -> Error {
+        state.count(Err(&refusal.error));
+        if refusal.blames_stuck && !state.has_warned {
+            state.has_warned = true;
+            drop(state);
+            stuck::warn(self, &refusal.error, &refusal.key);
+        }
+        refusal.error
     }
 
     /// Gives up on a job whose token has stopped, unless it has finished. Says whether it had.
     pub(super) fn abandon(&self, job: &dyn Job) -> bool {
-        let ticket = job.ticket();
-        let cause = ticket.token.check();
+        let header = job.header();
+        let cause = header.token.check();
         let mut state = self.state.lock();
-        match ticket.status() {
+        match header.status() {
             Status::Finished => return true,
-            Status::Stuck => return false,
+            Status::Abandoned => return false,
             Status::Awaited | Status::Detached => state.count(cause.as_ref().copied()),
         }
-        ticket.set_status(Status::Stuck);
-        let Some(queued) = state.queue.remove(&ticket.queue_number.load(Relaxed)) else {
-            state.stats.stuck += 1;
-            state.keys.mark_stuck(&ticket.key);
-            state.grace_ends = Some(now().plus(RETURN_GRACE));
+        header.set_status(Status::Abandoned);
+        if !state.remove_pending(job) {
+            state.counts.stuck += 1;
+            state.keys.mark_stuck(&header.key);
+            state.grace_ends = Some(now().plus(self.grace()));
+            state.has_warned = false;
             return false;
-        };
-        state.keys.remove(&ticket.key, false);
-        drop(state);
-        self.discard(&*queued);
-        // Nothing leaves `Stuck` but its helper, and this job has none, so no lock is needed.
-        ticket.set_status(Status::Finished);
+        }
+        state.keys.remove(&header.key, false);
+        let is_awaited = state.record_departure();
+        self.unlock_and_wake(state);
+        self.discard(job);
+        // Only its helper changes an abandoned job's status, and this one has none.
+        header.set_status(Status::Finished);
+        if is_awaited {
+            self.departed.notify();
+        }
         false
+    }
+
+    fn grace(&self) -> Duration {
+        if self.options.interrupt {
+            INTERRUPT_GRACE
+        } else {
+            RETURN_GRACE
+        }
+    }
+
+    /// Gives up the queued and keyed jobs that have stopped.
+    #[inline]
+    pub(super) fn abandon_listed(&self) {
+        for job in self.stopped.take() {
+            if let Some(job) = job.upgrade() {
+                self.abandon(&*job);
+            }
+        }
+    }
+
+    /// Gives up every running job that has stopped, so that it counts as stuck. Searching for them
+    /// here, when somebody asks, spares each spawned job a watch on its scope.
+    pub(super) fn abandon_stopped(&self, state: &mut MutexGuard<'_, State>) {
+        let stopped = stopped_among(state.running_jobs().map(|(job, _)| job));
+        self.abandon_all(state, stopped);
+    }
+
+    fn abandon_all(&self, state: &mut MutexGuard<'_, State>, stopped: Vec<Arc<dyn Job>>) {
+        if !stopped.is_empty() {
+            MutexGuard::unlocked(state, || {
+                for job in stopped {
+                    self.abandon(&*job);
+                }
+            });
+        }
     }
 
     /// Lets a job run on with nobody waiting for it.
     pub(super) fn detach(&self, job: &dyn Job) {
         let state = self.state.lock();
-        match job.ticket().status() {
-            Status::Awaited => job.ticket().set_status(Status::Detached),
-            Status::Detached | Status::Stuck => {}
+        match job.header().status() {
+            Status::Awaited => job.header().set_status(Status::Detached),
+            Status::Detached | Status::Abandoned => {}
             Status::Finished => {
                 drop(state);
                 self.discard(job);
@@ -265,80 +290,70 @@ impl Shared {
 
     pub(super) fn discard(&self, job: &dyn Job) {
         if job.discard() {
-            self.state.lock().stats.late_panics += 1;
+            self.state.lock().counts.late_panics += 1;
         }
     }
 
-    /// Refuses new work and dismisses the idle helpers.
-    pub(super) fn close(&self) {
-        let state = &mut self.state.lock();
-        state.closed = true;
-        let idle = std::mem::take(&mut state.idle);
-        let dismissed: Vec<Seat> = idle.iter().map(|&seat| state.seats.remove(seat)).collect();
-        MutexGuard::unlocked(state, || {
-            for seat in dismissed {
-                seat.mailbox.deliver(Letter::Dismissal);
-            }
-            self.vacancy.notify_all();
-        });
+    /// Waits until the pool has been empty, if only for a moment.
+    pub(super) fn drain(&self) -> Result<(), Error> {
+        let mut state = self.state.lock();
+        if state.jobs() == 0 {
+            return Ok(());
+        }
+        let seen = state.departures.total;
+        state.departures.waiting_for_all += 1;
+        drop(state);
+        let has_emptied = || self.state.lock().departures.total_when_empty > seen;
+        let waited = scope::block_on(&self.departed, Time::NEVER, has_emptied);
+        self.state.lock().departures.waiting_for_all -= 1;
+        waited
+    }
+
+    /// Refuses new work, and tells the helpers to exit.
+    pub(super) fn close(&self, phase: Phase) {
+        let mut state = self.state.lock();
+        state.phase = state.phase.max(phase);
+        self.unlock_and_wake(state);
     }
 
     pub(super) fn shutdown(&self) {
-        self.close();
+        self.close(Phase::ShutDown);
         let state = self.state.lock();
-        // The queue first, or a helper that returns at its cancel could start a queued job.
-        let running = state.seats.iter().filter_map(|(_, seat)| seat.job.as_ref());
-        let jobs: Vec<Arc<dyn Job>> = state.queue.values().chain(running).cloned().collect();
+        let running = state.running_jobs().map(|(job, _)| job);
+        let jobs: Vec<Arc<dyn Job>> = running.chain(state.pending_jobs()).cloned().collect();
         drop(state);
-        jobs.iter()
-            .for_each(|job| job.ticket().token.stop(shut_down()));
+        // All are stopped before any is dropped, since a slow `Drop` would hold the others up.
+        for job in &jobs {
+            job.header().token.stop(shut_down());
+        }
         for job in jobs {
             self.abandon(&*job);
         }
     }
 
     pub(super) fn stats(&self) -> PoolStats {
-        let state = self.state.lock();
-        PoolStats {
-            threads: state.seats.len(),
-            busy: state.seats.len() - state.idle.len(),
-            queued: state.queue.len(),
-            ..state.stats
+        let mut state = self.state.lock();
+        self.abandon_stopped(&mut state);
+        state.stats()
+    }
+}
+
+impl Refusal {
+    fn plain(error: Error) -> Refusal {
+        Refusal {
+            error,
+            blames_stuck: false,
+            key: None,
         }
     }
 }
 
-impl State {
-    fn assign(&mut self, seat: usize, job: &Arc<dyn Job>) -> &Seat {
-        let seat = &mut self.seats[seat];
-        seat.job = Some(job.clone());
-        seat.had_grace = false;
-        seat
-    }
-
-    /// Starts the grace of work that was stopped with no caller there to abandon it.
-    fn grace_ends(&mut self) -> Option<Time> {
-        for (_, seat) in &mut self.seats {
-            if let Some(ticket) = seat.job.as_ref().map(|job| job.ticket())
-                && !seat.had_grace
-                && ticket.status() != Status::Stuck
-                && !ticket.token.is_live()
-            {
-                seat.had_grace = true;
-                self.grace_ends = Some(now().plus(RETURN_GRACE));
-            }
-        }
-        self.grace_ends
-    }
-
-    fn count(&mut self, outcome: Result<(), &Error>) {
-        *match outcome {
-            Ok(()) => &mut self.stats.completed,
-            Err(Error::Timeout(_)) => &mut self.stats.timed_out,
-            Err(Error::Cancelled(_)) => &mut self.stats.cancelled,
-            Err(Error::Saturated(_)) => &mut self.stats.rejected,
-        } += 1;
-    }
+/// The jobs that have stopped, and that nobody has abandoned yet.
+fn stopped_among<'a>(jobs: impl Iterator<Item = &'a Arc<dyn Job>>) -> Vec<Arc<dyn Job>> {
+    let is_unnoticed = |job: &&Arc<dyn Job>| {
+        job.header().status() != Status::Abandoned && !job.header().token.is_live()
+    };
+    jobs.filter(is_unnoticed).cloned().collect()
 }
 
 fn shut_down() -> Error {

@@ -10,7 +10,7 @@
 //!
 //! All of this state is a hint, so an update that is lost to a race does no harm.
 
-use std::sync::atomic::{AtomicI64, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
@@ -23,15 +23,33 @@ const MAX_SKIPS: u32 = 256;
 
 /// A spin that took this long gave a time slice away.
 const LOST_SLICE: Duration = Duration::from_micros(500);
-/// Lost time is paid for with this many times as long a pause.
+/// Spinning pauses for this many times as long as the time that it lost.
 const PAUSE_FACTOR: u32 = 32;
 const MAX_PAUSE: Duration = Duration::from_secs(1);
-/// A pause is forgiven up to this, so that one hiccup on an idle machine does not cause one.
-const CREDIT: Duration = Duration::from_millis(200);
+/// This much of a pause is waived, so that one hiccup on an idle machine does not cause one.
+const WAIVED_PAUSE: Duration = Duration::from_millis(200);
+
+/// Whether this many of a pool's helpers may spin at once. There is room for one on each core, and
+/// one that is still searching while those run jobs. More would only take turns with the callers.
+pub(super) fn has_room_for(searchers: usize) -> bool {
+    searchers <= 2 || searchers <= cores() + 1
+}
+
+fn cores() -> usize {
+    // Not a `LazyLock`, which a fork in the middle of its first use would leave locked for good.
+    static CORES: AtomicUsize = AtomicUsize::new(0);
+    if CORES.load(Relaxed) == 0 {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        CORES.store(cores, Relaxed);
+    }
+    CORES.load(Relaxed)
+}
 
 #[derive(Default)]
 pub(super) struct Spinner {
+    /// How many of the next spins are skipped.
     skips_left: AtomicU32,
+    /// How many will be skipped if the next one comes up empty.
     penalty: AtomicU32,
 }
 
@@ -76,21 +94,21 @@ impl Spinner {
 /// Shared by a whole pool, because threads that yield among threads that sleep are starved by them.
 #[derive(Default)]
 pub(super) struct Contention {
-    paid_at: AtomicI64,
-    last_loss: AtomicI64,
+    pause_ends: AtomicI64,
+    last_stall_ended: AtomicI64,
 }
 
 impl Contention {
     fn is_paused(&self, now: Time) -> bool {
-        now.plus(CREDIT) < Time(self.paid_at.load(Relaxed))
+        now.plus(WAIVED_PAUSE) < Time(self.pause_ends.load(Relaxed))
     }
 
     fn record(&self, from: Time, to: Time) {
         // One stall holds up every spinner, and counts once.
-        let from = from.max(Time(self.last_loss.fetch_max(to.0, Relaxed)));
+        let from = from.max(Time(self.last_stall_ended.fetch_max(to.0, Relaxed)));
         let pause = to.since(from).saturating_mul(PAUSE_FACTOR);
-        let paid_at = Time(self.paid_at.load(Relaxed)).max(to).plus(pause);
-        self.paid_at
-            .store(paid_at.min(to.plus(MAX_PAUSE)).0, Relaxed);
+        let pause_ends = Time(self.pause_ends.load(Relaxed)).max(to).plus(pause);
+        self.pause_ends
+            .store(pause_ends.min(to.plus(MAX_PAUSE)).0, Relaxed);
     }
 }

@@ -1,5 +1,17 @@
 //! Helpers, their limits and their tasks.
 
+mod drain;
+#[cfg(target_os = "linux")]
+mod fork;
+#[cfg(target_os = "linux")]
+mod interrupting;
+mod memory;
+mod nested;
+mod sharing;
+#[cfg(feature = "tracing")]
+mod spans;
+mod stuck;
+#[path = "../support/mod.rs"]
 mod support;
 
 use std::panic::catch_unwind;
@@ -288,17 +300,6 @@ fn a_queued_call_is_refused_if_its_key_has_become_stuck() {
         assert_eq!(saturated(queued.join().unwrap()), 1);
     });
     dead.open();
-}
-
-#[test]
-fn a_helper_that_calls_its_own_pool_never_deadlocks() {
-    let pool = Pool::builder().max_threads(1).queue(8).build();
-    let inner = pool.clone();
-    saturated(pool.call(HOUR, move || inner.call(HOUR, || ())).unwrap());
-
-    let pool = Pool::new(2);
-    let inner = pool.clone();
-    assert_eq!(pool.call(HOUR, move || inner.call(HOUR, || 7)), Ok(Ok(7)));
 }
 
 #[test]
