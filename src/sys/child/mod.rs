@@ -14,7 +14,7 @@
 #[cfg_attr(windows, path = "windows/mod.rs")]
 mod os;
 
-use std::process::ExitStatus;
+use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 use std::{io, thread};
 
@@ -80,6 +80,26 @@ pub(crate) enum Role {
     Background,
 }
 
+/// The two modes of a terminal that decide whether a person can use it.
+#[derive(Clone, Copy)]
+struct LineModes {
+    echoes: bool,
+    edits_lines: bool,
+}
+
+impl Role {
+    /// Whether to go back to the modes that were `saved` at the spawn, now that the child has been
+    /// killed. The system does not record who changed a mode, so this errs towards a usable terminal.
+    fn should_restore(self, saved: LineModes, current: LineModes) -> bool {
+        // The child began during somebody else's prompt or full-screen session, which has ended.
+        let would_take_away =
+            (current.echoes && !saved.echoes) || (current.edits_lines && !saved.edits_lines);
+        // A full-screen program with a child in the background has most likely done this itself.
+        let is_own_raw_mode = self == Role::Background && !current.edits_lines;
+        !would_take_away && !is_own_raw_mode
+    }
+}
+
 /// How one of a command's streams is configured.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Setting {
@@ -89,6 +109,23 @@ pub(crate) enum Setting {
     Piped,
     /// A file, or another program's pipe.
     Redirected,
+}
+
+/// One way to get each setting but `Unset`.
+const KNOWN_SETTINGS: [(fn() -> Stdio, Setting); 4] = [
+    (Stdio::inherit, Setting::Inherit),
+    (Stdio::null, Setting::Null),
+    (Stdio::piped, Setting::Piped),
+    (|| io::stdout().into(), Setting::Redirected),
+];
+
+/// Tries a way to read the settings of streams on commands whose settings are known.
+fn reads_correctly(read: impl Fn(&Command) -> [Setting; 3]) -> bool {
+    let mut command = Command::new("probe");
+    read(&command) == [Setting::Unset; 3]
+        && KNOWN_SETTINGS.into_iter().all(|(stdio, setting)| {
+            read(command.stdin(stdio()).stdout(stdio()).stderr(stdio())) == [setting; 3]
+        })
 }
 
 /// The error for a version of std whose `Command` cannot be read.
@@ -107,8 +144,6 @@ pub(crate) fn pause_while(longest: Duration, mut holds: impl FnMut() -> bool) {
 
 #[cfg(test)]
 mod tests {
-    use std::process::{Command, Stdio};
-
     use super::Setting::{Inherit, Null, Piped, Redirected, Unset};
     use super::*;
 

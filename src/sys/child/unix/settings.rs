@@ -4,10 +4,10 @@
 //! commands whose settings are known before it is trusted with a user's.
 
 use std::io;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::sys::child::{Setting, unreadable_command};
+use crate::sys::child::{Setting, reads_correctly, unreadable_command};
 
 static FORMAT_IS_KNOWN: LazyLock<bool> =
     LazyLock::new(|| reads_correctly(|command| parse(&format!("{command:#?}"))));
@@ -33,20 +33,6 @@ fn parse(description: &str) -> [Setting; 3] {
             _ => Setting::Redirected,
         }
     })
-}
-
-fn reads_correctly(read: impl Fn(&Command) -> [Setting; 3]) -> bool {
-    let known: [(fn() -> Stdio, Setting); 4] = [
-        (Stdio::inherit, Setting::Inherit),
-        (Stdio::null, Setting::Null),
-        (Stdio::piped, Setting::Piped),
-        (|| io::stdout().into(), Setting::Redirected),
-    ];
-    let mut command = Command::new("probe");
-    read(&command) == [Setting::Unset; 3]
-        && known.into_iter().all(|(stdio, setting)| {
-            read(command.stdin(stdio()).stdout(stdio()).stderr(stdio())) == [setting; 3]
-        })
 }
 
 #[cfg(test)]

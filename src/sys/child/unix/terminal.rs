@@ -1,6 +1,4 @@
 //! Puts back the terminal's modes, which a killed program had no chance to do.
-//!
-//! The system does not record who changed a mode, so this errs on the side of a usable terminal.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -11,7 +9,7 @@ use rustix::termios::{
     LocalModes, OptionalActions, Termios, isatty, tcgetattr, tcgetpgrp, tcsetattr,
 };
 
-use crate::sys::child::Role;
+use crate::sys::child::{LineModes, Role};
 
 pub(super) struct Modes {
     saved: Termios,
@@ -49,21 +47,23 @@ impl Modes {
         with_terminal(|terminal| {
             // A background job that sets the modes is stopped by `SIGTTOU`, and they are not its own.
             let is_in_background = tcgetpgrp(terminal).is_ok_and(|group| group != getpgrp());
-            if is_in_background || !self.should_replace(tcgetattr(terminal).ok()?.local_modes) {
+            let (saved, current) = (&self.saved, tcgetattr(terminal).ok()?);
+            if is_in_background
+                || !self
+                    .role
+                    .should_restore(line_modes(saved), line_modes(&current))
+            {
                 return None;
             }
-            tcsetattr(terminal, OptionalActions::Now, &self.saved).ok()
+            tcsetattr(terminal, OptionalActions::Now, saved).ok()
         });
     }
+}
 
-    fn should_replace(&self, current: LocalModes) -> bool {
-        let usual = LocalModes::ECHO | LocalModes::ICANON;
-        // The child began during somebody else's prompt or full-screen session, which has ended.
-        let would_take_away = !self.saved.local_modes.contains(current & usual);
-        // A full-screen program with a child in the background has most likely done this itself.
-        let is_own_raw_mode =
-            self.role == Role::Background && !current.contains(LocalModes::ICANON);
-        !would_take_away && !is_own_raw_mode
+fn line_modes(modes: &Termios) -> LineModes {
+    LineModes {
+        echoes: modes.local_modes.contains(LocalModes::ECHO),
+        edits_lines: modes.local_modes.contains(LocalModes::ICANON),
     }
 }
 
