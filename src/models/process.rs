@@ -148,6 +148,8 @@ fn the_end_of_a_pipeline_is_no_success_when_a_stop_has_killed_its_source() {
             upstream.end(scope.check().unwrap_err());
         });
         source.closed.wait();
+        // The kernel orders memory between a kill and its effects, as this lock does.
+        assert!(source.processes.lock().was_killed);
         sink.exit();
         let status = downstream.try_wait();
         stopper.join().unwrap();
