@@ -6,12 +6,15 @@ use smallvec::SmallVec;
 
 use super::wait::{Waiter, would_block};
 use crate::primitives::Time;
+use crate::scope;
 use crate::sys::child::PipeReader;
 
 /// What a pipe holds on Linux by default.
 const CHUNK: usize = 64 << 10;
 /// Small, since most programs say little and the caller keeps the buffer.
 const FIRST_READ: usize = 256;
+/// After this many reads of one stream, the other gets its turn.
+const READS_PER_TURN: usize = 64;
 
 pub(super) struct Capture {
     /// stdout and stderr, each until its end.
@@ -46,10 +49,24 @@ impl Capture {
         waiter.wait(&open, None, until)?;
         drop(open);
         for stream in 0..self.pipes.len() {
-            let result = self.read(stream);
-            if !would_block(&result) {
-                result?;
+            self.read_until_empty(stream)?;
+        }
+        Ok(())
+    }
+
+    /// Saves a wait for each read while the child keeps up.
+    fn read_until_empty(&mut self, stream: usize) -> io::Result<()> {
+        let mut was_full = false;
+        for _ in 0..READS_PER_TURN {
+            let result = self.read(stream, was_full);
+            if would_block(&result) {
+                break;
             }
+            let length = result?;
+            if length == 0 || scope::check().is_err() {
+                break;
+            }
+            was_full = length >= CHUNK;
         }
         Ok(())
     }
@@ -59,7 +76,7 @@ impl Capture {
         for stream in 0..self.pipes.len() {
             let mut left = self.pipes[stream].as_ref().map_or(0, PipeReader::available);
             while left > 0
-                && let Ok(length @ 1..) = self.read(stream)
+                && let Ok(length @ 1..) = self.read(stream, false)
             {
                 left = left.saturating_sub(length);
             }
@@ -70,7 +87,7 @@ impl Capture {
         self.bytes
     }
 
-    fn read(&mut self, stream: usize) -> io::Result<usize> {
+    fn read(&mut self, stream: usize, expects_full_pipe: bool) -> io::Result<usize> {
         let Some(pipe) = &self.pipes[stream] else {
             return Ok(0);
         };
@@ -83,6 +100,11 @@ impl Capture {
             before.clamp(FIRST_READ, CHUNK)
         };
         bytes.try_reserve(wanted)?;
+        if expects_full_pipe {
+            // The pipe is locked during a read, so page faults there would hold the child up too.
+            bytes.resize(before + wanted, 0);
+            bytes.truncate(before);
+        }
         let length = pipe.try_append(bytes)?;
         let kept = length.min(self.room);
         bytes.truncate(before + kept);

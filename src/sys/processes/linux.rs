@@ -4,7 +4,11 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::time::Duration;
+
+use rustix::buffer::spare_capacity;
 
 use super::{Identity, Process, own_pid};
 use crate::sys::child::pause_while;
@@ -66,8 +70,19 @@ impl Stat {
 /// `false` if `/proc` is missing, or is that of another pid namespace, where our numbers would name
 /// strangers.
 fn is_ours() -> bool {
-    let own_pid = own_pid().to_string();
-    fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == own_pid.as_str())
+    /// The pid for which that was last confirmed. A forked copy has another.
+    static CONFIRMED: AtomicI32 = AtomicI32::new(0);
+
+    let pid = own_pid();
+    if CONFIRMED.load(Relaxed) == pid {
+        return true;
+    }
+    let is_ours =
+        fs::read_link("/proc/self").is_ok_and(|link| *link.as_os_str() == *pid.to_string());
+    if is_ours {
+        CONFIRMED.store(pid, Relaxed);
+    }
+    is_ours
 }
 
 /// The entries of `directory` that are numbers. The directory is closed on return, so that one free
@@ -99,6 +114,26 @@ pub(crate) fn all() -> Vec<Process> {
 
 pub(crate) fn find(pid: i32) -> Option<Process> {
     Stat::read(pid)?.process(pid).filter(|_| is_ours())
+}
+
+/// No process that starts from now on has a lower [`Identity::started`].
+pub(crate) fn start_time_now() -> u64 {
+    /// gVisor gives every process a start time of 0.
+    static IS_SHOWN: LazyLock<bool> =
+        LazyLock::new(|| find(own_pid()).is_some_and(|own| own.identity.started > 0));
+
+    if !*IS_SHOWN {
+        return 0;
+    }
+    // SAFETY: all zeroes is a time, and the one pointer is to a local.
+    let (since_boot, ticks_per_second) = unsafe {
+        let mut since_boot: libc::timespec = std::mem::zeroed();
+        libc::clock_gettime(libc::CLOCK_BOOTTIME, &mut since_boot);
+        (since_boot, libc::sysconf(libc::_SC_CLK_TCK).max(0) as u64)
+    };
+    let millis = since_boot.tv_sec as u64 * 1000 + since_boot.tv_nsec as u64 / 1_000_000;
+    // A tick early, in case the kernel rounds differently.
+    (millis * ticks_per_second / 1000).saturating_sub(1)
 }
 
 /// The pid that was given out last. The kernel counts upwards from it, and wraps at [`pid_max`].
@@ -140,21 +175,28 @@ pub(crate) fn open_files(pid: i32) -> Vec<(i32, PathBuf)> {
 
 /// Whether the environment that it was started with has `entry`, which is `NAME=value`.
 pub(crate) fn has_variable(pid: i32, entry: &str) -> bool {
-    let look = || {
-        let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
-        let mut entries = environment.split(|&byte| byte == 0);
-        Some(entries.any(|it| it == entry.as_bytes()))
-    };
-    match look() {
-        Some(true) => true,
-        Some(false) => {
-            // An `exec` cuts a read short, and leaves nothing to read until the program is loaded.
-            // gVisor shows every process as loading, this one included.
-            pause_while(LONGEST_EXEC, || is_loading(pid) && !is_loading(own_pid()));
-            look() == Some(true)
-        }
-        None => false,
+    let mut environment = read_environment(pid);
+    if environment.as_ref().is_some_and(Vec::is_empty) {
+        // There is nothing to read during an `exec`, until the program is loaded. gVisor shows every
+        // process as loading, this one included.
+        pause_while(LONGEST_EXEC, || is_loading(pid) && !is_loading(own_pid()));
+        environment = read_environment(pid);
     }
+    let environment = environment.unwrap_or_default();
+    let mut entries = environment.split(|&byte| byte == 0);
+    entries.any(|it| it == entry.as_bytes())
+}
+
+fn read_environment(pid: i32) -> Option<Vec<u8>> {
+    let file = File::open(format!("/proc/{pid}/environ")).ok()?;
+    // All of it in one read, since an `exec` between two would cut it short.
+    let mut environment = Vec::with_capacity(64 << 10);
+    while rustix::io::pread(&file, spare_capacity(&mut environment), 0).ok()?
+        == environment.capacity()
+    {
+        environment = Vec::with_capacity(environment.capacity() * 4);
+    }
+    Some(environment)
 }
 
 /// Whether it has memory but no code yet.

@@ -29,6 +29,11 @@ pub(crate) fn may_handle_term(_: i32) -> bool {
     true
 }
 
+/// Start times here are on the wall clock, which may be set back, so nothing can be ruled out.
+pub(crate) fn start_time_now() -> u64 {
+    0
+}
+
 pub(crate) fn children(pid: i32) -> Option<Vec<i32>> {
     // SAFETY: `list` passes a buffer that has that many bytes.
     list(|buffer, bytes| unsafe { libc::proc_listchildpids(pid, buffer, bytes) })

@@ -6,11 +6,12 @@
 mod os;
 
 use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, kill_process};
 
-pub(crate) use os::{all, children, find, has_variable, may_handle_term};
+pub(crate) use os::{all, children, find, has_variable, may_handle_term, start_time_now};
 #[cfg(target_os = "linux")]
 pub(crate) use os::{last_pid, open_files, pid_max, pids};
 
@@ -49,14 +50,28 @@ pub(crate) fn lacks_descriptors() -> bool {
 
 /// A descriptor that names one process for good, and is readable once that process has exited.
 /// Only Linux has them, from 5.3.
-pub(crate) fn pidfd(pid: Pid) -> Option<std::os::fd::OwnedFd> {
-    #[cfg(target_os = "linux")]
-    return rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty()).ok();
-    #[cfg(not(target_os = "linux"))]
-    {
-        let _ = pid;
-        None
-    }
+#[cfg(target_os = "linux")]
+pub(crate) fn pidfd(pid: Pid) -> Option<OwnedFd> {
+    rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty()).ok()
+}
+
+/// Whether the child that `pidfd` names has been reaped, so that its pid is free for reuse.
+#[cfg(target_os = "linux")]
+pub(crate) fn is_reaped(pidfd: BorrowedFd<'_>) -> bool {
+    use rustix::process::{WaitId, WaitIdOptions, waitid};
+
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    matches!(waitid(WaitId::PidFd(pidfd), options), Err(Errno::CHILD))
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn pidfd(_: Pid) -> Option<OwnedFd> {
+    None
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn is_reaped(_: BorrowedFd<'_>) -> bool {
+    false
 }
 
 impl Identity {

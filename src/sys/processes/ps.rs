@@ -17,6 +17,10 @@ pub(crate) fn may_handle_term(_: i32) -> bool {
     true
 }
 
+pub(crate) fn start_time_now() -> u64 {
+    0
+}
+
 pub(crate) fn children(_: i32) -> Option<Vec<i32>> {
     None
 }

@@ -1,6 +1,6 @@
 //! What a process inherits that shows which tree it belongs to, after it has lost its parent.
 //!
-//! A mark is a random number, carried in two places, since each can be lost:
+//! A mark is a number that names one spawn, carried in two places, since each can be lost:
 //!
 //! - An environment variable is there from the child's first instruction. But programs clear their
 //!   environment, and servers such as redis and nginx overwrite it to change their name in `ps`.
@@ -18,15 +18,18 @@ use std::time::Instant;
 
 use crate::sys::processes::{self, own_pid};
 
+/// The bits above these hold the pid of the spawner, which on Linux has at most 22.
+const RANDOM_BITS: u32 = 40;
+
 #[derive(Clone, Copy)]
 pub(super) struct Mark(u64);
 
 impl Mark {
     pub(super) fn new() -> Mark {
-        // A forked child has its parent's keys, so the pid is needed too.
-        let random = RandomState::new().hash_one((own_pid(), Instant::now()));
+        let random = RandomState::new().hash_one(Instant::now()) >> (u64::BITS - RANDOM_BITS);
+        let spawner = u64::from(std::process::id()) << RANDOM_BITS;
         // As a limit it is too large to bind, and it stays positive as a signed number.
-        Mark((1 << 62) | (random >> 2))
+        Mark((1 << 62) | spawner | random)
     }
 
     /// Spawns `command` with the variable, unless the command has cleared its environment.
@@ -42,8 +45,10 @@ impl Mark {
         child
     }
 
-    pub(super) fn is_in_environment_of(self, pid: i32) -> bool {
-        processes::has_variable(pid, &format!("{}={}", variable_name(), self.0))
+    pub(super) fn is_on(self, pid: i32) -> bool {
+        self.is_limit_of(pid).unwrap_or_else(|| {
+            processes::has_variable(pid, &format!("{}={}", variable_name(), self.0))
+        })
     }
 }
 
@@ -58,8 +63,8 @@ impl Mark {
         false
     }
 
-    pub(super) fn is_limit_of(self, _: i32) -> bool {
-        false
+    fn is_limit_of(self, _: i32) -> Option<bool> {
+        None
     }
 }
 
@@ -69,7 +74,7 @@ mod limit {
 
     use rustix::process::geteuid;
 
-    use super::Mark;
+    use super::{Mark, RANDOM_BITS};
 
     /// By getrlimit(2), neither has had any effect since Linux 2.4. With two, a child that uses this
     /// crate keeps our mark beside its own.
@@ -93,23 +98,35 @@ mod limit {
             })
         }
 
-        pub(in super::super) fn is_limit_of(self, pid: i32) -> bool {
+        /// `None` if its limits do not tell.
+        pub(super) fn is_limit_of(self, pid: i32) -> Option<bool> {
+            let mut has_other_mark = false;
             for resource in RESOURCES {
                 match prlimit(pid, resource, None) {
-                    Ok(limit) if Some(limit.rlim_cur) == self.as_limit() => return true,
+                    Ok(limit) if Some(limit.rlim_cur) == self.as_limit() => return Some(true),
+                    Ok(limit) => has_other_mark |= self.is_sibling_of(limit.rlim_cur),
                     // In a container, root may kill another user's process but may not ask this.
                     Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
-                        return geteuid().is_root() && self.is_listed_in_limits_of(pid);
+                        let is_listed = geteuid().is_root() && self.is_listed_in_limits_of(pid);
+                        return is_listed.then_some(true);
                     }
-                    _ => {}
+                    Err(_) => {}
                 }
             }
-            false
+            // That spares a read of its environment, for each of the trees that are being ended.
+            has_other_mark.then_some(false)
         }
 
         fn is_listed_in_limits_of(self, pid: i32) -> bool {
             let limits = fs::read_to_string(format!("/proc/{pid}/limits"));
             limits.is_ok_and(|limits| limits.contains(&self.0.to_string()))
+        }
+
+        /// Whether `limit` is the mark of another child of the same process.
+        fn is_sibling_of(self, limit: libc::rlim_t) -> bool {
+            let spawner = |value: libc::rlim_t| value.checked_shr(RANDOM_BITS);
+            self.as_limit()
+                .is_some_and(|own| spawner(own) == spawner(limit))
         }
 
         /// `None` on a 32-bit system, whose limits are too narrow.

@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 use super::mark::Mark;
 use super::table::{self, Cursor, Reading};
+use crate::primitives::Time;
 use crate::sys::processes::{self, Identity, Process, own_pid};
 
 /// Bounds the attempts to catch up with a machine that never stops starting processes.
@@ -37,39 +38,33 @@ pub(super) struct Members {
 }
 
 impl Members {
-    /// The tree of a child that we have just spawned. `pipes` names those of its stdout and stderr.
-    pub(super) fn of_new_child(
-        pid: i32,
-        mark: Mark,
-        birth: Option<Cursor>,
-        pipes: impl Fn() -> Vec<u64>,
-    ) -> Members {
-        let is_marked = mark.set_limit_of(pid);
-        // Where `SIGCHLD` is ignored, the child may be gone already.
-        let child = processes::find(pid).filter(|child| child.parent == own_pid());
-        let mut members = Members::new(child, mark);
-        members.is_marked = is_marked;
-        members.birth = birth;
-        if let Some(birth) = birth {
-            members.mark_early_forks(birth, &pipes);
-        }
-        members
-    }
-
-    pub(super) fn new(root: Option<Process>, mark: Mark) -> Members {
-        let mut members = Members {
+    /// A tree that has no process older than `oldest`, and whose root is yet to be set.
+    pub(super) fn new(mark: Mark, oldest: u64) -> Members {
+        Members {
             list: Vec::new(),
-            root: root.map(|root| root.identity),
+            root: None,
             by_pid: HashMap::new(),
             mark,
             is_marked: false,
-            oldest: root.map_or(0, |root| root.identity.started),
+            oldest,
             birth: None,
-        };
-        if let Some(root) = root {
-            members.insert(root);
         }
-        members
+    }
+
+    pub(super) fn set_root(&mut self, root: Process) {
+        self.root = Some(root.identity);
+        self.oldest = root.identity.started;
+        self.insert(root);
+    }
+
+    /// Sets the limit of the child `pid`, whose spawn `began` a moment ago. `pipes` gives the inode
+    /// numbers of the pipes that are its stdout and stderr.
+    pub(super) fn mark_new_child(&mut self, pid: i32, began: Time, pipes: &dyn Fn() -> Vec<u64>) {
+        self.is_marked = self.mark.set_limit_of(pid);
+        self.birth = Cursor::of_child(pid, began);
+        if let Some(birth) = self.birth {
+            self.mark_early_forks(pid, birth, pipes);
+        }
     }
 
     /// The child itself, if the table showed it.
@@ -163,10 +158,20 @@ impl Members {
     ///
     /// So early, nobody else has had the chance to join the child's group or to be sent its pipes, so
     /// those count as evidence too.
-    fn mark_early_forks(&mut self, birth: Cursor, pipes: &dyn Fn() -> Vec<u64>) {
+    fn mark_early_forks(&mut self, pid: i32, birth: Cursor, pipes: &dyn Fn() -> Vec<u64>) {
         for _ in 0..MOST_READINGS {
+            let reading = birth.read_or_guess();
+            if reading.processes.is_empty() {
+                break;
+            }
+            // Where `SIGCHLD` is ignored, the child may be gone already.
+            if self.root.is_none()
+                && let Some(child) = processes::find(pid).filter(|it| it.parent == own_pid())
+            {
+                self.set_root(child);
+            }
             let known = self.list.len();
-            self.add_from(&birth.read_or_guess(), |members, process| {
+            self.add_from(&reading, |members, process| {
                 members.has_member(process.group, process)
                     || members.carries_mark(process)
                     || writes_to_any(process, &pipes())
@@ -216,7 +221,7 @@ impl Members {
 
     fn carries_mark(&self, process: &Process) -> bool {
         let pid = process.identity.pid;
-        let has_mark = self.mark.is_limit_of(pid) || self.mark.is_in_environment_of(pid);
+        let has_mark = !process.has_exited && self.mark.is_on(pid);
         // The reading may be old enough for the mark to be that of a later owner of the pid.
         has_mark && process.identity.look_up().is_some()
     }

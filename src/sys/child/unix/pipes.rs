@@ -9,13 +9,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::PollFlags;
 use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread};
+use smallvec::SmallVec;
 
+use crate::sys::readiness::{self, Source};
 use crate::sys::wakeup::WakeupFd;
-
-/// Some systems take the timeout as an int of milliseconds, which holds 24 days.
-const LONGEST_POLL: Duration = Duration::from_secs(24 * 24 * 60 * 60);
 
 /// Readable once the child has exited.
 pub(crate) type ExitEvent = Arc<dyn AsFd + Send + Sync>;
@@ -142,7 +141,7 @@ impl Poller {
     ) -> io::Result<()> {
         let readers = readers.iter().map(|reader| reader.0.as_fd());
         let sources = readers.chain(exit.map(|exit| exit.as_fd()));
-        let sources = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let sources = sources.map(|fd| (fd, PollFlags::IN));
         self.poll(sources, timeout)
     }
 
@@ -153,20 +152,18 @@ impl Poller {
         bytes: &[u8],
         timeout: Option<Duration>,
     ) -> io::Result<usize> {
-        self.poll([PollFd::new(&writer.0, PollFlags::OUT)], timeout)?;
+        self.poll([(writer.0.as_fd(), PollFlags::OUT)], timeout)?;
         writer.try_write(bytes)
     }
 
     fn poll<'a>(
         &'a self,
-        sources: impl IntoIterator<Item = PollFd<'a>>,
+        sources: impl IntoIterator<Item = Source<'a>>,
         timeout: Option<Duration>,
     ) -> io::Result<()> {
-        let wakeup = PollFd::from_borrowed_fd(self.0.fd(), PollFlags::IN);
-        let mut fds: smallvec::SmallVec<[_; 4]> = sources.into_iter().chain([wakeup]).collect();
-        let timeout = timeout.map(|timeout| Timespec::try_from(timeout.min(LONGEST_POLL)));
-        let timeout = timeout.transpose().map_err(io::Error::other)?;
-        match rustix::event::poll(&mut fds, timeout.as_ref()) {
+        let wakeup = (self.0.fd(), PollFlags::IN);
+        let sources: SmallVec<[_; 4]> = sources.into_iter().chain([wakeup]).collect();
+        match readiness::poll(&sources, timeout) {
             Ok(_) | Err(Errno::INTR) => Ok(()),
             Err(error) => Err(error.into()),
         }

@@ -11,12 +11,11 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 use super::mark::Mark;
 use super::members::Members;
-use super::table::Cursor;
 use super::terminal::Modes;
 use super::{ExitEvent, PipeReader, PipeWriter};
 use crate::primitives::{self, now};
 use crate::sys::child::{ProcessTree, Role, Spawned, pause_while};
-use crate::sys::processes::{self, Identity};
+use crate::sys::processes::{self, Identity, Process};
 
 /// Bounds the search where something that we may not signal keeps starting things that we may.
 const MOST_SEARCHES: usize = 64;
@@ -25,6 +24,7 @@ const WAIT_FOR_DESCRIPTOR: Duration = Duration::from_millis(250);
 
 pub(crate) fn spawn(command: &mut Command, role: Role) -> io::Result<Spawned> {
     let (modes, mark, began) = (Modes::save(role), Mark::new(), now());
+    let mut members = Members::new(mark, processes::start_time_now());
     let mut child = mark.spawn(command)?;
     let (id, pid) = (child.id(), Pid::from_child(&child));
     let stdin = child.stdin.take().map(OwnedFd::from);
@@ -34,14 +34,17 @@ pub(crate) fn spawn(command: &mut Command, role: Role) -> io::Result<Spawned> {
         let stats = stdout.iter().chain(&stderr).flat_map(rustix::fs::fstat);
         stats.map(|stat| stat.st_ino as _).collect()
     };
-    let birth = Cursor::of_child(pid.as_raw_pid(), began);
-    let members = Members::of_new_child(pid.as_raw_pid(), mark, birth, inodes);
+    members.mark_new_child(pid.as_raw_pid(), began, &inodes);
     let mut tree = Tree::new(members, modes);
+    let pidfd = processes::pidfd(pid).map(Arc::new);
+    let has_pidfd = pidfd.is_some();
     tree.child = Some(OwnChild {
-        identity: tree.members.root(),
-        pidfd: processes::pidfd(pid).map(Arc::new),
         inner: child,
+        pidfd,
     });
+    if !has_pidfd {
+        tree.identify_child();
+    }
     Ok(Spawned {
         id,
         tree: Box::new(tree),
@@ -54,7 +57,10 @@ pub(crate) fn spawn(command: &mut Command, role: Role) -> io::Result<Spawned> {
 /// The tree of a process that other code has spawned, and will reap.
 #[cfg(target_os = "linux")]
 pub(crate) fn adopt(root: Identity) -> Box<dyn ProcessTree> {
-    let mut members = Members::new(root.look_up(), Mark::new());
+    let mut members = Members::new(Mark::new(), root.started);
+    if let Some(root) = root.look_up() {
+        members.set_root(root);
+    }
     members.add_descendants(0);
     let modes = Modes::before_prompt_by(members.list());
     Box::new(Tree::new(members, modes))
@@ -79,32 +85,21 @@ struct Tree {
 /// The child itself, which can be signalled even if the table of processes cannot be read.
 struct OwnChild {
     inner: Child,
-    identity: Option<Identity>,
+    /// Until the child has been looked up in the table, this tells it from a later owner of its pid.
     pidfd: Option<Arc<OwnedFd>>,
 }
 
 impl OwnChild {
-    /// Does not reap it. Where `SIGCHLD` is ignored the system does, and the pid may then be reused.
-    fn is_running(&self) -> bool {
-        let pid = Pid::from_child(&self.inner);
-        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        let is_same =
-            |owner: processes::Process| self.identity.is_none_or(|it| it == owner.identity);
-        matches!(waitid(WaitId::Pid(pid), options), Ok(None))
-            && processes::find(pid.as_raw_pid()).is_none_or(is_same)
+    fn pid(&self) -> Pid {
+        Pid::from_child(&self.inner)
     }
+}
 
-    /// Says whether it was still running.
-    fn signal(&self, signal: Signal) -> io::Result<bool> {
-        if !self.is_running() {
-            return Ok(false);
-        }
-        match kill_process(Pid::from_child(&self.inner), signal) {
-            Ok(()) => Ok(true),
-            Err(Errno::SRCH) => Ok(false),
-            Err(error) => Err(error.into()),
-        }
-    }
+/// Whether a child of this process has exited, without reaping it. `None` if it is no longer ours:
+/// where `SIGCHLD` is ignored, the system reaps it.
+fn has_exited(child: Pid) -> Option<bool> {
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    Some(waitid(WaitId::Pid(child), options).ok()?.is_some())
 }
 
 impl Tree {
@@ -121,18 +116,45 @@ impl Tree {
         }
     }
 
-    /// A process at its limit needs one for the search. Waits can do without the pidfd.
-    fn free_a_descriptor(&mut self) {
-        if let Some(child) = &mut self.child {
-            child.pidfd = None;
+    /// Looks the child up in the table. Most children end by themselves, so this waits until it is
+    /// needed if a pidfd can vouch for the pid then.
+    fn identify_child(&mut self) {
+        let Some(child) = &mut self.child else {
+            return;
+        };
+        // A process at its limit needs this descriptor for the search, and waits can do without it.
+        if child
+            .pidfd
+            .take()
+            .is_some_and(|pidfd| processes::is_reaped(pidfd.as_fd()))
+        {
+            self.child = None;
+            self.status = Some(None);
+        } else if self.members.root().is_none()
+            && let Some(root) = processes::find(child.pid().as_raw_pid())
+            && root.parent == processes::own_pid()
+        {
+            self.members.set_root(root);
         }
     }
 
+    /// The child's pid, if it is running. This works even if the table cannot be read.
+    fn running_child(&self) -> Option<Pid> {
+        let (pid, root) = (self.child.as_ref()?.pid(), self.members.root());
+        let is_root = |owner: Process| root.is_none_or(|root| root == owner.identity);
+        let is_running =
+            has_exited(pid) == Some(false) && processes::find(pid.as_raw_pid()).is_none_or(is_root);
+        is_running.then_some(pid)
+    }
+
+    /// Says whether the child was still running.
     fn signal_child(&mut self, signal: Signal) -> io::Result<bool> {
-        let Some(child) = &self.child else {
-            return Ok(false);
-        };
-        self.child_is_dying = child.signal(signal)?;
+        self.child_is_dying = false;
+        match self.running_child().map(|pid| kill_process(pid, signal)) {
+            None | Some(Err(Errno::SRCH)) => {}
+            Some(Err(error)) => return Err(error.into()),
+            Some(Ok(())) => self.child_is_dying = true,
+        }
         Ok(self.child_is_dying)
     }
 
@@ -159,7 +181,7 @@ impl Tree {
 
     /// Sends `SIGTERM` to the members from `start` on.
     fn ask_to_exit(&mut self, start: usize) {
-        let child = self.child.as_ref().and_then(|child| child.identity);
+        let child = self.child.as_ref().and(self.members.root());
         for member in self.members.list()[start..].iter().map(|it| it.identity) {
             // The child has had its own, and many programs take a second one as "exit now".
             let was_asked = Some(member) == child || member.signal(Signal::TERM).is_ok();
@@ -199,7 +221,7 @@ impl ProcessTree for Tree {
     }
 
     fn terminate(&mut self) -> bool {
-        self.free_a_descriptor();
+        self.identify_child();
         pause_while(WAIT_FOR_DESCRIPTOR, processes::lacks_descriptors);
         self.members.forget_reaped();
         let has_lists = self.members.add_descendants(0);
@@ -220,7 +242,7 @@ impl ProcessTree for Tree {
     }
 
     fn kill_child(&mut self) -> io::Result<bool> {
-        self.free_a_descriptor();
+        self.identify_child();
         if !processes::lacks_descriptors() {
             self.members.forget_reaped();
             self.members.prepare_for_orphans();
@@ -237,6 +259,9 @@ impl ProcessTree for Tree {
             pause_while(WAIT_FOR_DESCRIPTOR, processes::lacks_descriptors);
             self.killed = 0;
         }
+        if self.killed == 0 {
+            self.identify_child();
+        }
         let mut reached = self.kill_members();
         for _ in 0..MOST_SEARCHES {
             if !self.members.search() {
@@ -248,7 +273,7 @@ impl ProcessTree for Tree {
     }
 
     fn is_dying(&mut self) -> bool {
-        if self.child_is_dying && self.child.as_ref().is_some_and(OwnChild::is_running) {
+        if self.child_is_dying && self.running_child().is_some() {
             return true;
         }
         while self.dying.pop_if(|member| !member.is_running()).is_some() {}
