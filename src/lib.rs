@@ -72,7 +72,6 @@ pub mod client;
 pub mod fetch;
 pub mod io;
 pub mod net;
-#[cfg(unix)]
 pub mod process;
 #[cfg(all(unix, feature = "server"))]
 pub mod server;

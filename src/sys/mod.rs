@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)]
 
-#[cfg(unix)]
 pub(crate) mod child;
 pub(crate) mod fork;
 #[cfg(unix)]
