@@ -66,9 +66,9 @@ mod sys;
 mod watchdog;
 
 pub mod channel;
-#[cfg(all(unix, feature = "client"))]
+#[cfg(feature = "client")]
 pub mod client;
-#[cfg(all(unix, feature = "fetch"))]
+#[cfg(feature = "fetch")]
 pub mod fetch;
 pub mod io;
 pub mod net;

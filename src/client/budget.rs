@@ -46,24 +46,10 @@ pub fn send_grpc_timeout(
 
 /// Rounds down, so that a budget never grows on its way.
 fn encode(left: Duration) -> HeaderValue {
-    let (count, unit) = (UNITS.iter())
+    let (count, unit) = UNITS
+        .iter()
         .map(|&(unit, nanos)| (left.as_nanos() / nanos, unit))
         .find(|&(count, _)| count <= MAX_COUNT)
         .unwrap_or((MAX_COUNT, 'H'));
     HeaderValue::try_from(format!("{count}{unit}")).expect("digits and a letter")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_finest_unit_that_fits_in_eight_digits_is_used() {
-        assert_eq!(encode(Duration::from_nanos(1)), "1n");
-        assert_eq!(encode(Duration::from_nanos(99_999_999)), "99999999n");
-        assert_eq!(encode(Duration::from_nanos(100_000_999)), "100000u");
-        assert_eq!(encode(Duration::from_secs(100)), "100000m");
-        assert_eq!(encode(Duration::from_secs(100_000)), "100000S");
-        assert_eq!(encode(Duration::MAX), "99999999H");
-    }
 }

@@ -1,143 +1,182 @@
-//! Follows a response's head as it arrives, and mends it before ureq parses it.
+//! Parses a response's head as leniently as a browser does, and writes a clean one for ureq.
 //!
-//! ureq refuses two forms that RFC 9112 asks a recipient to mend: a folded line (5.2) and a space
-//! before the colon (5.1). Every change here keeps the head's length, which ureq counts on.
+//! ureq's own parser refuses folded lines, a space before a colon, a line that is no header, and
+//! more than 128 headers. Real servers send all of these.
 
-use std::io::BufRead;
+use std::borrow::Cow;
 
-/// The headers that ureq's `gzip`, `brotli`, `charset` and `cookies` features act on, each with the
-/// name that hides it. Any crate in the user's build can turn those features on.
-const HIDDEN: [(&str, &str); 3] = [
-    ("content-encoding", "~ontent-encoding"),
-    ("content-type", "~ontent-type"),
-    ("set-cookie", "~et-cookie"),
-];
+use httparse::{EMPTY_HEADER, Header, ParserConfig, Status};
+use ureq::http::{HeaderMap, HeaderName, HeaderValue};
 
-/// Gives their names back to the headers that were hidden from ureq.
-#[cfg(feature = "fetch")]
-pub(crate) fn restore_hidden_headers(headers: &mut ureq::http::HeaderMap) {
-    use ureq::http::header::{Entry, HeaderName};
+/// The most headers that ureq reads.
+const MAX_HEADERS: usize = 128;
+/// The headers that say where a response ends, and whether another can follow it.
+const FRAMING: [&str; 3] = ["content-length", "transfer-encoding", "connection"];
 
-    const NAMES: [(HeaderName, HeaderName); 3] = [names(0), names(1), names(2)];
-    const fn names(index: usize) -> (HeaderName, HeaderName) {
-        let (name, alias) = HIDDEN[index];
-        (
-            HeaderName::from_static(name),
-            HeaderName::from_static(alias),
-        )
+pub(super) enum Parsed<'a> {
+    Complete(Head<'a>),
+    Partial,
+    Invalid,
+}
+
+pub(super) struct Head<'a> {
+    /// How many bytes of the input it took.
+    pub(super) length: usize,
+    pub(super) status: u16,
+    status_line: &'a [u8],
+    headers: Vec<Header<'a>>,
+}
+
+/// Parses the head at the start of `input`. An earlier call found the first `searched` bytes to be
+/// `Partial`, which spares a head that arrives slowly from being read again and again.
+pub(super) fn parse(input: &[u8], searched: usize) -> Parsed<'_> {
+    let text = input.trim_ascii_start();
+    if !text.starts_with(b"HTTP/") && !b"HTTP/".starts_with(text) {
+        return Parsed::Invalid;
     }
-    for (name, alias) in NAMES {
-        if let Entry::Occupied(entry) = headers.entry(alias) {
-            let values: Vec<_> = entry.iter().cloned().collect();
-            entry.remove();
-            for value in values {
-                headers.append(&name, value);
+    if searched > 0 && lines_before_blank(&input[searched.saturating_sub(2)..]).is_none() {
+        return Parsed::Partial;
+    }
+    let Some(lines) = lines_before_blank(text) else {
+        return Parsed::Partial;
+    };
+    let mut headers = vec![EMPTY_HEADER; lines];
+    let mut response = httparse::Response::new(&mut headers);
+    let parsed = ParserConfig::default()
+        .allow_multiple_spaces_in_response_status_delimiters(true)
+        .allow_space_before_first_header_name(true)
+        .allow_spaces_after_header_name_in_responses(true)
+        .allow_obsolete_multiline_headers_in_responses(true)
+        .ignore_invalid_headers_in_responses(true)
+        .parse_response(&mut response, text);
+    let (Ok(Status::Complete(length)), Some(status)) = (parsed, response.code) else {
+        return Parsed::Invalid;
+    };
+    let count = response.headers.len();
+    headers.truncate(count);
+    if count < lines && has_lost_framing(&text[..length], &headers) {
+        return Parsed::Invalid;
+    }
+    Parsed::Complete(Head {
+        length: input.len() - text.len() + length,
+        status,
+        status_line: text,
+        headers,
+    })
+}
+
+/// The status of the final response in `input`, once its head is complete.
+pub(super) fn final_status(mut input: &[u8]) -> Option<u16> {
+    while let Parsed::Complete(head) = parse(input, 0) {
+        if !head.is_interim() {
+            return Some(head.status);
+        }
+        input = &input[head.length..];
+    }
+    None
+}
+
+/// How many lines lie between the first line and the first blank one, if there is a blank one.
+fn lines_before_blank(text: &[u8]) -> Option<usize> {
+    memchr::memchr_iter(b'\n', text)
+        .position(|end| matches!(text[end + 1..], [b'\n', ..] | [b'\r', b'\n', ..]))
+}
+
+/// Whether a line that was ignored as invalid is a framing header. Without that line, we would have
+/// to guess where the body ends.
+fn has_lost_framing(head: &[u8], headers: &[Header<'_>]) -> bool {
+    let lines = head.split(|&byte| byte == b'\n');
+    let names = lines.filter_map(|line| line.split(|&byte| byte == b':').next());
+    let sent = names.filter(|name| is_framing(name.trim_ascii_end()));
+    let kept = headers.iter().filter(|it| is_framing(it.name.as_bytes()));
+    sent.count() > kept.count()
+}
+
+fn is_framing(name: &[u8]) -> bool {
+    let is_named = |known: &&str| name.eq_ignore_ascii_case(known.as_bytes());
+    FRAMING.iter().any(is_named)
+}
+
+impl Head<'_> {
+    /// Whether another head follows this one.
+    pub(super) fn is_interim(&self) -> bool {
+        (100..200).contains(&self.status) && self.status != 101
+    }
+
+    /// Gives all the headers, and keeps only those that frame the body.
+    pub(super) fn take_headers(&mut self) -> HeaderMap {
+        let mut map = HeaderMap::with_capacity(self.headers.len());
+        for header in &self.headers {
+            let name = HeaderName::from_bytes(header.name.as_bytes());
+            let value = HeaderValue::from_bytes(&unfold(header.value));
+            if let (Ok(name), Ok(value)) = (name, value) {
+                map.append(name, value);
             }
         }
-    }
-}
-
-#[derive(Debug, Default)]
-pub(super) struct Head {
-    place: Place,
-    /// How much of the current line came in earlier reads.
-    unfinished: usize,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-enum Place {
-    #[default]
-    StatusLine,
-    InterimFields,
-    Fields,
-    Body,
-}
-
-impl Head {
-    pub(super) fn has_ended(&self) -> bool {
-        self.place == Place::Body
+        self.headers.retain(|it| is_framing(it.name.as_bytes()));
+        map
     }
 
-    /// Reads `input[fresh..]`. What comes before that is the part of the head that was read earlier.
-    /// Gives a mended copy of all of `input`, if anything had to change.
-    pub(super) fn scan(&mut self, input: &[u8], fresh: usize, hide: bool) -> Option<Vec<u8>> {
-        let mut mended = None;
-        let mut start = fresh.saturating_sub(self.unfinished);
-        let mut rest = &input[fresh..];
-        while let Ok(1..) = rest.skip_until(b'\n')
-            && let end = input.len() - rest.len() - 1
-            && input[end] == b'\n'
-        {
-            let line = &input[start..end];
-            let line = line.strip_suffix(b"\r").unwrap_or(line);
-            self.place = match (self.place, line) {
-                (Place::Body, _) | (Place::Fields, []) => {
-                    self.place = Place::Body;
-                    break;
-                }
-                (Place::StatusLine | Place::InterimFields, []) => Place::StatusLine,
-                (Place::StatusLine, _) if is_interim(line) => Place::InterimFields,
-                (Place::StatusLine, _) => Place::Fields,
-                (fields, _) => {
-                    mend(input, start, line, hide, &mut mended);
-                    fields
-                }
-            };
-            start = end + 1;
+    /// The head in a form that ureq reads. It is no longer than the one that was parsed, so it
+    /// passes the same limit on size.
+    pub(super) fn into_clean(mut self) -> Vec<u8> {
+        let mut clean = Vec::with_capacity(self.length);
+        let (version, rest) = self.status_line.split_at("HTTP/1.1 ".len());
+        clean.extend_from_slice(version);
+        clean.extend_from_slice(&rest.trim_ascii_start()[.."200".len()]);
+
+        self.remove_needless_codings();
+        // The lines of one name may be joined by commas, except for cookies (RFC 9110, 5.3).
+        let must_join = self.headers.len() > MAX_HEADERS;
+        if must_join {
+            self.headers
+                .sort_by_cached_key(|it| it.name.to_ascii_lowercase());
         }
-        self.unfinished = input.len() - start;
-        mended
-    }
-}
-
-/// Whether another head follows the one that starts with this status line.
-fn is_interim(line: &[u8]) -> bool {
-    let status = line.get("HTTP/1.1 ".len()..).unwrap_or_default();
-    status.starts_with(b"1") && !status.starts_with(b"101")
-}
-
-/// `line` is a field line, and starts at `input[start]`.
-fn mend(input: &[u8], start: usize, line: &[u8], hide: bool, mended: &mut Option<Vec<u8>>) {
-    let mut set = |at: usize, byte: u8| mended.get_or_insert_with(|| input.to_vec())[at] = byte;
-    if let [b' ' | b'\t', ..] = line {
-        let line_break = if input[..start].ends_with(b"\r\n") {
-            2
-        } else {
-            1
-        };
-        (start.saturating_sub(line_break)..start).for_each(|at| set(at, b' '));
-    } else if let Some(colon) = line.iter().position(|&byte| byte == b':') {
-        let name = line[..colon].trim_ascii_end();
-        if name.len() < colon {
-            set(start + colon, b' ');
-            set(start + name.len(), b':');
-        }
-        let is_named = |(known, _): &(&str, &str)| name.eq_ignore_ascii_case(known.as_bytes());
-        if hide && let Some((_, alias)) = HIDDEN.into_iter().find(is_named) {
-            set(start, alias.as_bytes()[0]);
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_head_is_mended_alike_in_pieces_of_any_size_and_its_body_is_left_alone() {
-        let sent = "HTTP/1.1 103 Hints\r\n\r\nHTTP/1.1 200 OK\r\nA \t: 1\r\nB: 2\r\n\t3\n 4\r\n\
-                    Content-Type: x\r\n\r\nC : 5\r\n 6\r\n";
-        let read = "HTTP/1.1 103 Hints\r\n\r\nHTTP/1.1 200 OK\r\nA:\t  1\r\nB: 2  \t3  4\r\n\
-                    ~ontent-Type: x\r\n\r\nC : 5\r\n 6\r\n";
-        for size in 1..=sent.len() {
-            let (mut head, mut input) = (Head::default(), Vec::new());
-            for piece in sent.as_bytes().chunks(size) {
-                let fresh = input.len();
-                input.extend(piece);
-                input = head.scan(&input, fresh, true).unwrap_or(input);
+        let mut previous = "";
+        for header in &self.headers {
+            if must_join
+                && header.name.eq_ignore_ascii_case(previous)
+                && !header.name.eq_ignore_ascii_case("set-cookie")
+            {
+                clean.push(b',');
+            } else {
+                clean.push(b'\n');
+                clean.extend_from_slice(header.name.as_bytes());
+                clean.push(b':');
             }
-            assert_eq!(String::from_utf8(input).unwrap(), read, "pieces of {size}");
-            assert!(head.has_ended());
+            clean.extend_from_slice(&unfold(header.value));
+            previous = header.name;
         }
+        clean.extend_from_slice(b"\n\n");
+        clean
     }
+
+    /// Browsers ignore `identity` and a repeated `chunked`. Any other coding stays, to be refused.
+    fn remove_needless_codings(&mut self) {
+        let mut is_chunked = false;
+        self.headers.retain_mut(|header| {
+            if !header.name.eq_ignore_ascii_case("transfer-encoding") {
+                return true;
+            }
+            let was_chunked = is_chunked;
+            for coding in header.value.split(|&byte| byte == b',') {
+                match &coding.trim_ascii().to_ascii_lowercase()[..] {
+                    b"chunked" => is_chunked = true,
+                    b"identity" | b"" => {}
+                    _ => return true,
+                }
+            }
+            header.value = b"chunked";
+            is_chunked && !was_chunked
+        });
+    }
+}
+
+/// Replaces the line breaks of a folded value with spaces (RFC 9112, 5.2).
+fn unfold(value: &[u8]) -> Cow<'_, [u8]> {
+    if memchr::memchr(b'\n', value).is_none() {
+        return Cow::Borrowed(value);
+    }
+    let unbroken = |&byte| if b"\r\n".contains(&byte) { b' ' } else { byte };
+    value.iter().map(unbroken).collect()
 }

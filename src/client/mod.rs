@@ -1,12 +1,15 @@
 //! An ordinary [`ureq::Agent`] whose requests obey the current scope.
 
 mod budget;
+mod connection;
+mod dial;
 mod head;
+mod socket;
 mod tls;
-mod transport;
 
 use std::net::IpAddr;
 use std::panic::Location;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use ureq;
@@ -15,8 +18,11 @@ use ureq::config::Config;
 
 use crate::net::Resolver;
 pub use budget::send_grpc_timeout;
+use connection::ScopedConnector;
+pub use dial::RefusedAddress;
+use dial::{AgentOptions, Dialer, ResolveLater};
 #[cfg(feature = "fetch")]
-pub(crate) use head::restore_hidden_headers;
+pub(crate) use {connection::take_response_headers, dial::check_proxy};
 
 /// An agent whose every request obeys the current scope: the name lookup, connect, TLS, upload,
 /// redirects and body. No request starts a thread of its own.
@@ -32,7 +38,8 @@ pub(crate) use head::restore_hidden_headers;
 ///   shows it to be complete.
 /// - A `GET`, `HEAD`, `OPTIONS` or `TRACE` is sent once more if the server closes a reused
 ///   connection without answering.
-/// - A folded header, or a space before a header's colon, is accepted.
+/// - A response's head is read as leniently as a browser reads it.
+/// - An error status that cuts an upload short is the response, whatever the server does next.
 ///
 /// ```
 /// use hardstop::client::{self, ureq::config::Config};
@@ -68,25 +75,17 @@ pub fn agent(config: Config) -> Agent {
 #[must_use]
 pub struct Builder {
     config: Config,
-    options: Options,
-}
-
-#[derive(Clone, Debug)]
-struct Options {
-    resolver: Resolver,
-    idle_timeout: Option<(Duration, &'static Location<'static>)>,
-    allow_address: fn(IpAddr) -> bool,
-    hide_headers: bool,
+    options: AgentOptions,
 }
 
 impl Builder {
     /// Starts from what [`agent`] would make of `config`.
     pub fn new(config: Config) -> Builder {
-        let options = Options {
+        let options = AgentOptions {
             resolver: Resolver::system(),
             idle_timeout: None,
-            allow_address: |_| true,
-            hide_headers: false,
+            allow_address: Arc::new(|_| true),
+            is_for_fetcher: false,
         };
         Builder { config, options }
     }
@@ -120,29 +119,29 @@ impl Builder {
     ///
     /// The rule sees the very addresses that are dialled, on every redirect. It does not apply to a
     /// proxy, nor to the hosts that are reached through one.
-    pub fn allow_address(mut self, rule: fn(IpAddr) -> bool) -> Builder {
-        self.options.allow_address = rule;
+    pub fn allow_address(
+        mut self,
+        rule: impl Fn(IpAddr) -> bool + Send + Sync + 'static,
+    ) -> Builder {
+        self.options.allow_address = Arc::new(rule);
         self
     }
 
-    /// Keeps ureq's optional features from acting on a response. See [`restore_hidden_headers`].
+    /// Shows ureq only the headers that frame a body, and leaves them all for
+    /// [`take_response_headers`]. So neither ureq's limit on their number applies, nor its `gzip`,
+    /// `charset` and `cookies` features, which any crate in the user's build can turn on.
     #[cfg(feature = "fetch")]
-    pub(crate) fn hide_headers(mut self) -> Builder {
-        self.options.hide_headers = true;
+    pub(crate) fn for_fetcher(mut self) -> Builder {
+        self.options.is_for_fetcher = true;
         self
     }
 
     /// Makes the agent.
     pub fn build(self) -> Agent {
-        transport::agent(self.config, self.options)
+        let dialer = Arc::new(Dialer {
+            options: self.options,
+            tls: Default::default(),
+        });
+        Agent::with_parts(self.config, ScopedConnector(dialer), ResolveLater)
     }
-}
-
-/// Every address of a host failed the rule of [`Builder::allow_address`].
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("connecting to {address} is not allowed")]
-#[non_exhaustive]
-pub struct RefusedAddress {
-    /// The first of them.
-    pub address: IpAddr,
 }

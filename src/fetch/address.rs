@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use url::{Host, Url};
 
-use super::Error;
+use super::error::Error;
 use crate::net::Resolver;
 
 /// Whether the fetcher refuses `address` by default: loopback, private, link-local, shared,
@@ -56,7 +56,7 @@ fn is_private_v6(address: Ipv6Addr) -> bool {
 /// Refuses a private address that `url` spells out, or that `resolver` gives for its name.
 ///
 /// A direct connection checks the addresses that it dials. This is for proxies and protocols.
-pub(super) fn vet(url: &Url, resolver: Option<&Resolver>) -> Result<(), Error> {
+pub(super) fn refuse_private(url: &Url, resolver: Option<&Resolver>) -> Result<(), Error> {
     let private = match (written_in(url), resolver.zip(url.host_str())) {
         (None, Some((resolver, name))) => match resolver.resolve(name, 0) {
             Ok(found) => found.iter().map(|it| it.ip()).find(|&it| is_private(it)),
@@ -79,45 +79,5 @@ fn written_in(url: &Url) -> Option<IpAddr> {
             // `Url` reads IPv4 addresses only under the schemes that it knows.
             _ => name.parse().ok(),
         },
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_private_range_ends_where_it_should() {
-        let private = "0.0.0.0 0.255.0.1 10.0.0.0 10.255.255.255 100.64.0.0 100.127.255.255 \
-            127.0.0.1 127.255.0.1 169.254.0.1 172.16.0.0 172.31.255.255 192.0.0.8 192.0.2.1 \
-            192.168.0.1 198.18.0.0 198.19.255.255 224.0.0.1 240.0.0.1 255.255.255.255 \
-            :: ::1 ::10.0.0.1 ::ffff:10.0.0.1 64:ff9b::10.0.0.1 64:ff9b:1::1 2002:a00:1:: 2001::1 \
-            2001:db8::1 3fff::1 fc00::1 fd00::1 fe80::1 fec0::1 ff02::1";
-        let public = "1.0.0.0 9.255.255.255 11.0.0.0 100.63.255.255 100.128.0.0 128.0.0.0 \
-            169.253.255.255 172.15.255.255 172.32.0.0 192.0.1.1 192.169.0.0 198.17.255.255 \
-            198.20.0.0 223.255.255.255 ::ffff:1.2.3.4 64:ff9b::1.2.3.4 2002:102:304:: \
-            2001:4860::1 2a00::1";
-        for (list, expected) in [(private, true), (public, false)] {
-            for address in list.split(' ') {
-                assert_eq!(is_private(address.parse().unwrap()), expected, "{address}");
-            }
-        }
-    }
-
-    #[test]
-    fn every_spelling_of_loopback_is_seen_in_a_url() {
-        let address = |text: &str| written_in(&Url::parse(text).unwrap());
-        for host in [
-            "127.1",
-            "0x7f000001",
-            "2130706433",
-            "[::1]",
-            "LocalHost.",
-            "a.localhost",
-        ] {
-            assert!(address(&format!("http://{host}/")).unwrap().is_loopback());
-        }
-        assert!(address("own://127.0.0.1/").unwrap().is_loopback());
-        assert_eq!(address("http://localhost.test/"), None);
     }
 }

@@ -1,101 +1,258 @@
-//! `fetch_all`. The calling thread owns the list and the schedule, and hands each worker one fetch
-//! at a time, so nothing is shared but two channels.
+//! The loop behind `fetch_all` and `crawl`. The calling thread owns the list and the schedule, and
+//! hands each worker one attempt at a time.
 //!
-//! Invariant: a URL that has been taken from the list is in exactly one place until it is
-//! reported: the schedule, or a job. Every job gives one outcome, and ends when its scope stops.
+//! Each URL is reported exactly once, because its `Job` is never copied: it is in the schedule or
+//! with a worker until `report` consumes it, and both are emptied before the call returns.
 
-use std::panic;
+use std::collections::VecDeque;
+use std::panic::resume_unwind;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+use std::{mem, thread};
 
-use super::crew::{Crew, Item, Outcome};
-use super::schedule::Schedule;
-use super::visit::{Hop, Step};
-use super::{Caller, Error, Page, Shared, urls};
-use crate::now;
+use http::HeaderMap;
 
+use super::attempt::{Attempt, Hop};
+use super::error::{Error, Halt};
+use super::options::Caller;
+use super::page::Page;
+use super::schedule::{Host, Schedule};
+use super::shared::Shared;
+use super::urls::host_key;
+use super::workers::Workers;
+use crate::backoff::Backoff;
+
+/// A resting host is remembered even with nothing waiting, so their number needs its own bound.
+const MAX_RESTING_HOSTS: usize = 65_536;
+/// How often a URL is tried again after `Saturated`.
 const MAX_RETRIES: u32 = 4;
-/// The longest wait before the first retry. It doubles, and is cut by up to half at random.
-const BACK_OFF: Duration = Duration::from_millis(200);
+/// Each of these pauses is cut by up to half, at random.
+const RETRY_PAUSES: Backoff = Backoff::new(Duration::from_millis(200), Duration::MAX);
 
-type Each<'a> = dyn FnMut(String, Result<Page, Error>) + 'a;
+/// The URLs that a [`crawl`](super::Fetcher::crawl) has yet to fetch.
+#[derive(Debug)]
+pub struct Frontier(VecDeque<String>);
 
-pub(super) fn run(
-    shared: &Arc<Shared>,
+impl Frontier {
+    /// Adds an absolute URL. It is fetched as often as it is added, so keep a set of those seen.
+    pub fn push(&mut self, url: impl Into<String>) {
+        self.0.push_back(url.into());
+    }
+}
+
+type Callback<'a> = dyn FnMut(String, Result<Page, Error>, &mut Frontier) + 'a;
+
+struct Job {
+    /// As the user gave it.
+    url: String,
+    is_from_list: bool,
+    hop: Hop,
+    retries: u32,
+    retry_pauses: Backoff,
+}
+
+/// How a worker's attempt ended.
+struct Outcome {
+    host: Host,
+    /// How long the host should now be left alone.
+    rest: Duration,
+    job: Job,
+    result: Result<Page, Halt>,
+}
+
+struct Batch<'a> {
+    shared: &'a Arc<Shared>,
+    caller: Caller,
+    each: &'a mut Callback<'a>,
+    frontier: Frontier,
+    schedule: Schedule<Job>,
+    workers: Workers<Outcome>,
+    /// How many unreported jobs came from the list, and how many from the frontier.
+    from_list: usize,
+    from_frontier: usize,
+}
+
+pub(super) fn run<'a>(
+    shared: &'a Arc<Shared>,
     caller: Caller,
     list: &mut dyn Iterator<Item = String>,
-    each: &mut Each<'_>,
+    each: &'a mut Callback<'a>,
 ) -> Result<(), crate::Error> {
-    let options = &shared.options;
-    let mut schedule = Schedule::new(options.look_ahead);
-    let mut crew = Crew::new(shared, caller);
-    let mut list_has_more = true;
-    while crate::check().is_ok() && (list_has_more || crew.busy() > 0 || !schedule.is_empty()) {
-        let (now, has_thread) = (now(), crew.busy() < options.threads);
-        let mut patience = Duration::ZERO;
-        if has_thread && let Some((host, item)) = schedule.take(now) {
-            crew.start(host, item);
-        } else if has_thread && list_has_more && schedule.has_room() {
-            match list.next() {
-                Some(url) => enter(url, &mut schedule, each),
-                None => list_has_more = false,
+    let mut batch = Batch {
+        shared,
+        caller,
+        each,
+        frontier: Frontier(VecDeque::new()),
+        schedule: Schedule::new(),
+        workers: Workers::new(shared.options.threads),
+        from_list: 0,
+        from_frontier: 0,
+    };
+    batch.run_until_done(list);
+    while let Some(outcome) = batch.workers.join_next() {
+        batch.settle(outcome);
+    }
+    if let Err(stop) = crate::remaining() {
+        batch.report_unfinished(&stop);
+        return Err(stop);
+    }
+    Ok(())
+}
+
+impl Batch<'_> {
+    /// Returns early if the scope stops.
+    fn run_until_done(&mut self, list: &mut dyn Iterator<Item = String>) {
+        let mut list_has_more = true;
+        while crate::check().is_ok() {
+            if let Some(url) = self.frontier.0.pop_front() {
+                self.add(url, false);
+                continue;
             }
+            if !list_has_more && self.schedule.is_empty() && self.workers.busy() == 0 {
+                return;
+            }
+            let has_thread = self.workers.busy() < self.shared.options.threads;
+            let has_started = has_thread && self.start_next();
+            // The list is read only for an idle thread, unless the frontier could keep them all busy.
+            let needs_more = (has_thread && !has_started) || self.from_frontier > 0;
+            if needs_more && list_has_more && self.has_room() {
+                match list.next() {
+                    Some(url) => self.add(url, true),
+                    None => list_has_more = false,
+                }
+            } else if !has_started {
+                let next_wake = self.schedule.next_wake().filter(|_| has_thread);
+                self.workers.wait(next_wake);
+            }
+            if let Some(outcome) = self.workers.take_result() {
+                self.settle(outcome);
+            }
+        }
+    }
+
+    /// Whether another URL may be taken from the list. The frontier does not count, so a long run
+    /// of one host in it holds up nobody else.
+    fn has_room(&self) -> bool {
+        let look_ahead = self.shared.options.look_ahead;
+        self.from_list < look_ahead.saturating_add(self.workers.busy())
+            && self.schedule.resting_hosts() < MAX_RESTING_HOSTS.max(look_ahead)
+    }
+
+    fn add(&mut self, url: String, is_from_list: bool) {
+        let hop = match Hop::first(&url) {
+            Ok(hop) => hop,
+            Err(error) => return self.report(url, Err(error)),
+        };
+        *self.unreported(is_from_list) += 1;
+        let host = queue_name(host_key(&hop.url));
+        let job = Job {
+            url,
+            is_from_list,
+            hop,
+            retries: 0,
+            retry_pauses: RETRY_PAUSES,
+        };
+        self.schedule.push_back(host, job);
+    }
+
+    fn unreported(&mut self, is_from_list: bool) -> &mut usize {
+        if is_from_list {
+            &mut self.from_list
         } else {
-            let wake = schedule.next_wake().filter(|_| has_thread);
-            patience = wake.map_or(Duration::MAX, |wake| wake - now);
-        }
-        if let Some(outcome) = crew.wait(patience) {
-            settle(shared, outcome, &mut schedule, each);
+            &mut self.from_frontier
         }
     }
-    while crew.busy() > 0 {
-        if let Some(outcome) = crew.wait(Duration::MAX) {
-            settle(shared, outcome, &mut schedule, each);
+
+    /// Hands a worker the next job whose host is free, and says whether there was one.
+    fn start_next(&mut self) -> bool {
+        let now = crate::now();
+        while let Some((host, mut job)) = self.schedule.take(now) {
+            let turn = match self.shared.turns.take(&host, now) {
+                Ok(turn) => turn,
+                Err(until) => {
+                    self.retry_at(until, host, job);
+                    continue;
+                }
+            };
+            let (shared, caller) = (self.shared.clone(), self.caller);
+            self.workers.start(move || {
+                let mut attempt = Attempt::new(&shared, Some(&host));
+                let result = attempt.run(&mut job.hop, HeaderMap::new(), caller);
+                let rest = attempt.rest();
+                turn.end(rest);
+                Outcome {
+                    host,
+                    rest,
+                    job,
+                    result,
+                }
+            });
+            return true;
+        }
+        false
+    }
+
+    /// Releases a busy host, with `job` as the first to run after its rest.
+    fn retry_at(&mut self, until: Instant, host: Host, job: Job) {
+        self.schedule.push_front(host.clone(), job);
+        self.schedule.release(host, until);
+    }
+
+    fn settle(&mut self, outcome: thread::Result<Outcome>) {
+        let Outcome {
+            host,
+            rest,
+            mut job,
+            result,
+        } = outcome.unwrap_or_else(|panic| resume_unwind(panic));
+        let now = crate::now();
+        let result = match result {
+            Err(Halt::Postponed { host: next, until }) => {
+                let until = until.filter(|_| *next == *host).unwrap_or(now);
+                self.schedule.release(host, until.max(now + rest));
+                let next = queue_name(next);
+                return self.schedule.push_front(next, job);
+            }
+            Err(Halt::Failed(error)) if error.is_saturated() && job.retries < MAX_RETRIES => {
+                self.shared.counters.record(&Err(error));
+                let pause = job.retry_pauses.next_pause();
+                let pause = pause.mul_f64(1.0 - fastrand::f64() / 2.0);
+                job.retries += 1;
+                return self.retry_at(now + rest.max(pause), host, job);
+            }
+            Err(Halt::Failed(error)) => Err(error),
+            Ok(page) => Ok(page),
+        };
+        self.schedule.release(host, now + rest);
+        *self.unreported(job.is_from_list) -= 1;
+        self.report(job.url, result);
+    }
+
+    fn report(&mut self, url: String, result: Result<Page, Error>) {
+        self.shared.counters.record(&result);
+        (self.each)(url, result, &mut self.frontier);
+    }
+
+    /// Gives `stop` as the result of all that is left, and once more of what the callback then adds.
+    fn report_unfinished(&mut self, stop: &crate::Error) {
+        let mut urls = mem::take(&mut self.frontier.0);
+        urls.extend(self.schedule.clear().map(|job| job.url));
+        for _ in 0..2 {
+            for url in urls {
+                (self.each)(url, Err(stop.clone().into()), &mut self.frontier);
+            }
+            urls = mem::take(&mut self.frontier.0);
         }
     }
-    let Err(stop) = crate::remaining() else {
-        return Ok(());
-    };
-    for item in schedule.into_waiting() {
-        each(item.url, Err(stop.clone().into()));
-    }
-    Err(stop)
 }
 
-fn enter(url: String, schedule: &mut Schedule<Item>, each: &mut Each<'_>) {
-    match Hop::first(&url) {
-        Ok(hop) => queue(url, hop, schedule),
-        Err(error) => each(url, Err(error)),
-    }
-}
-
-fn queue(url: String, hop: Hop, schedule: &mut Schedule<Item>) {
-    let (host, retries) = (urls::host_key(&hop.url).into(), 0);
-    schedule.add(host, Item { url, hop, retries });
-}
-
-fn settle(shared: &Shared, outcome: Outcome, schedule: &mut Schedule<Item>, each: &mut Each<'_>) {
-    let Outcome {
-        host,
-        mut item,
-        result,
-        rest,
-    } = outcome;
-    let result = match result.unwrap_or_else(|payload| panic::resume_unwind(payload)) {
-        Ok(Step::Redirect(hop)) => {
-            schedule.release(host, now() + rest, None);
-            return queue(item.url, hop, schedule);
-        }
-        Ok(Step::Page(page)) => Ok(page),
-        Err(error) => Err(error),
-    };
-    shared.counters.record(&result);
-    if item.retries < MAX_RETRIES && result.as_ref().is_err_and(Error::is_saturated) {
-        let back_off = (BACK_OFF * (1 << item.retries)).mul_f64(1.0 - fastrand::f64() / 2.0);
-        item.retries += 1;
-        schedule.release(host, now() + rest.max(back_off), Some(item));
+/// A URL with no host waits for nobody, so it gets a queue to itself, under a name that no host has.
+fn queue_name(host: String) -> Host {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    if host.is_empty() {
+        format!("#{}", NEXT.fetch_add(1, Relaxed)).into()
     } else {
-        schedule.release(host, now() + rest, None);
-        each(item.url, result);
+        host.into()
     }
 }

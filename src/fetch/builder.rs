@@ -1,90 +1,44 @@
-//! A fetcher's options.
+//! Building a fetcher.
 
-use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
 use url::Url;
 
-use super::robots::Sites;
-use super::web::Web;
-use super::{Caller, Counters, Error, Fetcher, Protocol, Shared};
-use crate::Pool;
+use super::error::Error;
+use super::fetcher::Fetcher;
+use super::options::{Options, Route};
+use super::page::Protocol;
+use super::shared::Shared;
 use crate::net::Resolver;
 
 /// Options for a [`Fetcher`].
-#[derive(Clone)]
+#[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct FetcherBuilder {
-    pub(super) user_agent: String,
-    pub(super) timeout: Duration,
-    /// The default timeout is set by no line, so it names the fetch.
-    pub(super) timeout_set_at: Option<Caller>,
-    max_timeout: Option<(Duration, Caller)>,
-    pub(super) idle_timeout: Option<(Duration, Caller)>,
-    pub(super) keep_partial: bool,
-    pub(super) max_body: usize,
-    pub(super) max_redirects: usize,
-    pub(super) robots: bool,
-    pub(super) allow_private_addresses: bool,
-    pub(super) proxy: Option<String>,
-    pub(super) root_certificates: Option<Vec<u8>>,
-    pub(super) resolver: Resolver,
-    pub(super) threads: usize,
-    helpers: Option<usize>,
-    pub(super) host_delay: Duration,
-    pub(super) max_crawl_delay: Duration,
-    pub(super) look_ahead: usize,
-    pub(super) routes: Vec<Route>,
-}
+pub struct FetcherBuilder(Options);
 
-#[derive(Clone)]
-pub(super) struct Route {
-    pub(super) matches: Arc<dyn Fn(&Url) -> bool + Send + Sync>,
-    pub(super) protocol: Arc<dyn Protocol>,
-}
-
-impl Default for FetcherBuilder {
-    fn default() -> FetcherBuilder {
-        FetcherBuilder {
-            user_agent: concat!("hardstop/", env!("CARGO_PKG_VERSION")).to_owned(),
-            timeout: Duration::from_secs(30),
-            timeout_set_at: None,
-            max_timeout: None,
-            idle_timeout: None,
-            keep_partial: false,
-            max_body: 64 << 20,
-            max_redirects: 10,
-            robots: true,
-            allow_private_addresses: false,
-            proxy: None,
-            root_certificates: None,
-            resolver: Resolver::system(),
-            threads: 32,
-            helpers: None,
-            host_delay: Duration::from_secs(1),
-            max_crawl_delay: Duration::from_secs(60),
-            look_ahead: 16_384,
-            routes: Vec::new(),
-        }
+impl Fetcher {
+    /// Starts from the defaults.
+    pub fn builder() -> FetcherBuilder {
+        FetcherBuilder::default()
     }
 }
 
 impl FetcherBuilder {
     /// The `User-Agent` header. The default is `hardstop/` and the version.
     ///
-    /// robots.txt knows the fetcher by the first word: `examplebot` for `examplebot/1.0`, and also
-    /// for `Mozilla/5.0 (compatible; examplebot/1.0)`.
+    /// robots.txt knows the fetcher by the first word: `examplebot` for `examplebot/1.0`. A
+    /// browser's words are skipped, as in `Mozilla/5.0 (X11; Linux x86_64) examplebot/1.0`.
     pub fn user_agent(mut self, user_agent: impl Into<String>) -> FetcherBuilder {
-        self.user_agent = user_agent.into();
+        self.0.user_agent = user_agent.into();
         self
     }
 
     /// The budget of one fetch: robots.txt, every redirect and the body. The default is 30 s.
     #[track_caller]
     pub fn timeout(mut self, timeout: Duration) -> FetcherBuilder {
-        (self.timeout, self.timeout_set_at) = (timeout, Some(Location::caller()));
+        (self.0.timeout, self.0.timeout_set_at) = (timeout, Some(Location::caller()));
         self
     }
 
@@ -92,7 +46,7 @@ impl FetcherBuilder {
     /// longer one is clamped, with one logged warning. The default is no ceiling.
     #[track_caller]
     pub fn max_timeout(mut self, timeout: Duration) -> FetcherBuilder {
-        self.max_timeout = Some((timeout, Location::caller()));
+        self.0.max_timeout = Some((timeout, Location::caller()));
         self
     }
 
@@ -100,40 +54,40 @@ impl FetcherBuilder {
     /// default.
     #[track_caller]
     pub fn idle_timeout(mut self, timeout: Duration) -> FetcherBuilder {
-        self.idle_timeout = Some((timeout, Location::caller()));
+        self.0.idle_timeout = Some((timeout, Location::caller()));
         self
     }
 
     /// Whether a body cut by time, size or a disconnect is returned, with
     /// [`Page::trimmed`](super::Page::trimmed) set. By default it is an error. A cancel always is.
     pub fn keep_partial(mut self, keep: bool) -> FetcherBuilder {
-        self.keep_partial = keep;
+        self.0.keep_partial = keep;
         self
     }
 
     /// The most bytes that a body may have once decoded. The default is 64 MiB.
     pub fn max_body(mut self, bytes: usize) -> FetcherBuilder {
-        self.max_body = bytes;
+        self.0.max_body = bytes;
         self
     }
 
     /// How many redirects a fetch may follow. With zero, the redirect itself is the page. The
     /// default is 10.
     pub fn max_redirects(mut self, redirects: usize) -> FetcherBuilder {
-        self.max_redirects = redirects;
+        self.0.max_redirects = redirects;
         self
     }
 
     /// Whether robots.txt is obeyed. By default it is.
     pub fn robots(mut self, obey: bool) -> FetcherBuilder {
-        self.robots = obey;
+        self.0.robots = obey;
         self
     }
 
     /// Whether [private addresses](super::is_private) may be fetched. By default they may not, so
     /// that a stranger's link or redirect cannot reach your own network.
     pub fn allow_private_addresses(mut self, allow: bool) -> FetcherBuilder {
-        self.allow_private_addresses = allow;
+        self.0.allow_private_addresses = allow;
         self
     }
 
@@ -143,25 +97,25 @@ impl FetcherBuilder {
     /// The proxy may be at a private address. A target that resolves here to one is still refused,
     /// but the proxy looks each name up for itself, so it needs a rule of its own.
     pub fn proxy(mut self, url: impl Into<String>) -> FetcherBuilder {
-        self.proxy = Some(url.into());
+        self.0.proxy = Some(url.into());
         self
     }
 
     /// Trusts the certificates in this PEM text in place of the platform's.
     pub fn root_certificates(mut self, pem: impl Into<Vec<u8>>) -> FetcherBuilder {
-        self.root_certificates = Some(pem.into());
+        self.0.root_certificates = Some(pem.into());
         self
     }
 
     /// How names are looked up. The default is the system's resolver.
     pub fn resolver(mut self, resolver: Resolver) -> FetcherBuilder {
-        self.resolver = resolver;
+        self.0.resolver = resolver;
         self
     }
 
     /// The most fetches that [`fetch_all`](Fetcher::fetch_all) runs at once. The default is 32.
     pub fn threads(mut self, threads: usize) -> FetcherBuilder {
-        self.threads = threads;
+        self.0.threads = threads;
         self
     }
 
@@ -170,27 +124,28 @@ impl FetcherBuilder {
     ///
     /// One host may leave an eighth of them stuck, and at least two, before it is refused.
     pub fn helpers(mut self, helpers: usize) -> FetcherBuilder {
-        self.helpers = Some(helpers);
+        self.0.helpers = Some(helpers);
         self
     }
 
     /// How long [`fetch_all`](Fetcher::fetch_all) waits between the end of one fetch from a host
     /// and the start of the next. The default is 1 s.
     pub fn host_delay(mut self, delay: Duration) -> FetcherBuilder {
-        self.host_delay = delay;
+        self.0.host_delay = delay;
         self
     }
 
-    /// The longest `Crawl-delay` that a site's robots.txt can impose. The default is 60 s.
+    /// The longest rest that a site can impose, by `Crawl-delay` or `Retry-After`. The default is
+    /// 60 s.
     pub fn max_crawl_delay(mut self, delay: Duration) -> FetcherBuilder {
-        self.max_crawl_delay = delay;
+        self.0.max_crawl_delay = delay;
         self
     }
 
     /// How many URLs [`fetch_all`](Fetcher::fetch_all) may hold for busy hosts while it reads on to
     /// find others. The default is 16,384.
     pub fn look_ahead(mut self, urls: usize) -> FetcherBuilder {
-        self.look_ahead = urls;
+        self.0.look_ahead = urls;
         self
     }
 
@@ -202,7 +157,7 @@ impl FetcherBuilder {
         protocol: impl Protocol,
     ) -> FetcherBuilder {
         let (matches, protocol) = (Arc::new(matches), Arc::new(protocol));
-        self.routes.push(Route { matches, protocol });
+        self.0.routes.push(Route { matches, protocol });
         self
     }
 
@@ -217,36 +172,18 @@ impl FetcherBuilder {
     ///
     /// If `threads`, `helpers` or `look_ahead` is zero.
     #[track_caller]
-    pub fn build(mut self) -> Result<Fetcher, Error> {
-        let helpers = self.helpers.unwrap_or(self.threads.saturating_mul(2));
-        assert!(self.threads > 0, "threads must be at least 1");
-        assert!(helpers > 0, "helpers must be at least 1");
-        assert!(self.look_ahead > 0, "look_ahead must be at least 1");
-        let timeout = self.timeout;
-        if let Some((ceiling, set_at)) = self.max_timeout
+    pub fn build(self) -> Result<Fetcher, Error> {
+        let mut options = self.0;
+        assert!(options.threads > 0, "threads must be at least 1");
+        assert!(options.helpers != Some(0), "helpers must be at least 1");
+        assert!(options.look_ahead > 0, "look_ahead must be at least 1");
+        let timeout = options.timeout;
+        if let Some((ceiling, set_at)) = options.max_timeout
             && timeout > ceiling
         {
             log::warn!("the fetch timeout of {timeout:?} is clamped to max_timeout, {ceiling:?}");
-            (self.timeout, self.timeout_set_at) = (ceiling, Some(set_at));
+            (options.timeout, options.timeout_set_at) = (ceiling, Some(set_at));
         }
-        let helpers = Pool::builder().name("hardstop-fetch").max_threads(helpers);
-        Ok(Fetcher(Arc::new(Shared {
-            web: Web::new(&self)?,
-            robots: Sites::new(&self.user_agent),
-            helpers: helpers.build(),
-            counters: Counters::default(),
-            options: self,
-        })))
-    }
-}
-
-/// The proxy is left out, since its URL may hold a password.
-impl fmt::Debug for FetcherBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FetcherBuilder")
-            .field("user_agent", &self.user_agent)
-            .field("timeout", &self.timeout)
-            .field("threads", &self.threads)
-            .finish_non_exhaustive()
+        Ok(Fetcher(Arc::new(Shared::new(options)?)))
     }
 }

@@ -4,23 +4,22 @@ use std::error::Error as StdError;
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Instant;
 use std::{fmt, io};
 
 use url::Url;
 
-use super::urls::shown;
-
 type AnyError = dyn StdError + Send + Sync + 'static;
 
 /// Why a fetch gave no page. Each `url` is that of the hop that failed, without its credentials.
-#[derive(Clone, Debug, thiserror::Error)]
+///
+/// The message includes the cause. So `source` skips that cause, and a report prints it once.
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Error {
     /// A timeout, a cancel, or no helper to spare.
-    #[error("{0}")]
-    Stopped(#[from] crate::Error),
+    Stopped(crate::Error),
     /// The URL, or the target of a redirect, cannot be fetched.
-    #[error("bad URL {url:?}: {reason}")]
     #[non_exhaustive]
     BadUrl {
         /// The start of its text.
@@ -29,24 +28,20 @@ pub enum Error {
         reason: String,
     },
     /// The site's robots.txt forbids the URL.
-    #[error("robots.txt disallows {url}")]
     #[non_exhaustive]
     Disallowed {
         /// What was not fetched.
         url: Url,
     },
     /// The site's robots.txt gave 429, a 5xx status or a network error, so nothing may be fetched.
-    #[error("{url} is unreachable, so the page was not fetched: {cause}")]
     #[non_exhaustive]
     RobotsUnreachable {
         /// The robots.txt.
         url: Url,
         /// What happened.
-        #[source]
         cause: Cause,
     },
     /// The host is not on the public internet. See [`is_private`](super::is_private).
-    #[error("{url} is at the private address {address}; set allow_private_addresses to fetch it")]
     #[non_exhaustive]
     PrivateAddress {
         /// What was not fetched.
@@ -55,7 +50,6 @@ pub enum Error {
         address: IpAddr,
     },
     /// The decoded body is over [`max_body`](super::FetcherBuilder::max_body).
-    #[error("the body of {url} is too large (max_body is {limit} bytes)")]
     #[non_exhaustive]
     TooLarge {
         /// The page.
@@ -64,7 +58,6 @@ pub enum Error {
         limit: usize,
     },
     /// A redirect loop, or a chain over [`max_redirects`](super::FetcherBuilder::max_redirects).
-    #[error("a redirect loop or too many redirects at {url} (max_redirects is {limit})")]
     #[non_exhaustive]
     TooManyRedirects {
         /// The hop that was not followed.
@@ -73,47 +66,40 @@ pub enum Error {
         limit: usize,
     },
     /// The server's TLS certificate is not trusted, has expired or names another host.
-    #[error("the TLS certificate of {url} was refused: {cause}")]
     #[non_exhaustive]
     Certificate {
         /// What was asked for.
         url: Url,
         /// The verifier's reason.
-        #[source]
         cause: Cause,
     },
-    /// The body is corrupt, or has a `Content-Encoding` other than gzip and brotli.
-    #[error("could not decode the content encoding of {url}: {cause}")]
+    /// The body is corrupt, or is compressed with something other than gzip, deflate and brotli.
     #[non_exhaustive]
     Encoding {
         /// The page.
         url: Url,
         /// The decoder's reason.
-        #[source]
         cause: Cause,
     },
     /// The name lookup or the connection failed, or the response was cut short or is not HTTP.
-    #[error("could not fetch {url}: {cause}")]
     #[non_exhaustive]
     Network {
         /// What was asked for.
         url: Url,
         /// What happened.
-        #[source]
         cause: Cause,
     },
-    /// [`build`](super::FetcherBuilder::build) was given an option that cannot be used.
-    #[error("bad {option}: {reason}")]
+    /// [`build`](super::FetcherBuilder::build) was given an option that cannot be used, or
+    /// [`fetch_with`](super::Fetcher::fetch_with) such a header.
     #[non_exhaustive]
     BadOption {
-        /// The builder's method.
+        /// The builder's method, or `headers`.
         option: &'static str,
         /// What is wrong with its value.
         reason: String,
     },
     /// A [`Protocol`](super::Protocol)'s own error.
-    #[error("{0}")]
-    Other(#[source] Cause),
+    Other(Cause),
 }
 
 impl Error {
@@ -123,12 +109,12 @@ impl Error {
     }
 
     pub(super) fn network(url: &Url, error: impl Into<Box<AnyError>>) -> Error {
-        let url = shown(url);
+        let url = without_credentials(url);
         Error::unless_stopped(error, |cause| Error::Network { url, cause })
     }
 
     pub(super) fn private(url: &Url, address: IpAddr) -> Error {
-        let url = shown(url);
+        let url = without_credentials(url);
         Error::PrivateAddress { url, address }
     }
 
@@ -155,6 +141,61 @@ impl Error {
 
     pub(super) fn is_saturated(&self) -> bool {
         matches!(self, Error::Stopped(crate::Error::Saturated(_)))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Error::Stopped(stop) => stop.fmt(f),
+            Error::BadUrl { url, reason } => write!(f, "bad URL {url:?}: {reason}"),
+            Error::Disallowed { url } => write!(f, "robots.txt disallows {url}"),
+            Error::RobotsUnreachable { url, cause } => write!(
+                f,
+                "{url} is unreachable, so the page was not fetched: {cause}"
+            ),
+            Error::PrivateAddress { url, address } => write!(
+                f,
+                "{url} is at the private address {address}; set allow_private_addresses to fetch it"
+            ),
+            Error::TooLarge { url, limit } => write!(
+                f,
+                "the body of {url} is too large (max_body is {limit} bytes)"
+            ),
+            Error::TooManyRedirects { url, limit } => write!(
+                f,
+                "a redirect loop or too many redirects at {url} (max_redirects is {limit})"
+            ),
+            Error::Certificate { url, cause } => {
+                write!(f, "the TLS certificate of {url} was refused: {cause}")
+            }
+            Error::Encoding { url, cause } => {
+                write!(f, "could not decode the content encoding of {url}: {cause}")
+            }
+            Error::Network { url, cause } => write!(f, "could not fetch {url}: {cause}"),
+            Error::BadOption { option, reason } => write!(f, "bad {option}: {reason}"),
+            Error::Other(cause) => cause.fmt(f),
+        }
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        match self {
+            Error::Stopped(stop) => stop.source(),
+            Error::RobotsUnreachable { cause, .. }
+            | Error::Certificate { cause, .. }
+            | Error::Encoding { cause, .. }
+            | Error::Network { cause, .. }
+            | Error::Other(cause) => cause.source(),
+            _ => None,
+        }
+    }
+}
+
+impl From<crate::Error> for Error {
+    fn from(stop: crate::Error) -> Error {
+        Error::Stopped(stop)
     }
 }
 
@@ -187,4 +228,28 @@ impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
+}
+
+/// Why an attempt at a fetch gave no page.
+pub(super) enum Halt {
+    Failed(Error),
+    /// The fetch can go on in a turn at `host`, and not before `until` if that is set.
+    Postponed {
+        host: String,
+        until: Option<Instant>,
+    },
+}
+
+impl<E: Into<Error>> From<E> for Halt {
+    fn from(error: E) -> Halt {
+        Halt::Failed(error.into())
+    }
+}
+
+pub(super) fn without_credentials(url: &Url) -> Url {
+    let mut url = url.clone();
+    // These fail only for a URL that cannot have any.
+    let _ = url.set_password(None);
+    let _ = url.set_username("");
+    url
 }

@@ -3,7 +3,7 @@
 use http::{HeaderMap, StatusCode};
 use url::Url;
 
-use super::Error;
+use super::error::Error;
 
 /// A response, of any status.
 #[derive(Clone, Debug)]
@@ -66,7 +66,8 @@ pub enum Trimmed {
 /// }
 ///
 /// let fetcher = Fetcher::builder().route(|url| url.scheme() == "file", Files).build()?;
-/// assert_eq!(fetcher.fetch("file:///dev/null")?.body, b"");
+/// let manifest = Url::from_file_path(std::path::absolute("Cargo.toml")?).unwrap();
+/// assert!(fetcher.fetch(manifest.as_str())?.body.starts_with(b"[package]"));
 /// # Ok::<(), Error>(())
 /// ```
 pub trait Protocol: Send + Sync + 'static {

@@ -1,100 +1,256 @@
-//! What one robots.txt allows.
+//! Parsing one robots.txt, and matching URLs against it, by RFC 9309.
 //!
-//! robotxt does the parsing and matching. It departs from RFC 9309 in how it forms groups, so parts
-//! of the file are blanked first. That keeps the file's length, which the parser's limit goes by.
+//! Patterns and URLs are brought to one spelling before they are compared, so that it does not
+//! matter which characters either of them percent-encodes.
 
+use std::cmp::Reverse;
+use std::fmt::Write;
 use std::time::Duration;
 
-use robotxt::{Robots, Rule};
 use url::{Position, Url};
 
-/// About what a rule takes beside its text.
-const RULE_BYTES: usize = 100;
-/// Up to this many rules times bytes of path are compared in one call, which cannot be stopped.
-const UNCHECKED_WORK: usize = 1 << 18;
-/// What may follow a crawler's name, in its own header and in a file.
-const AFTER_NAME: [char; 6] = ['/', ' ', '\t', ';', '(', ')'];
+/// The least that the RFC requires a crawler to read.
+const MAX_PARSED: usize = 500 * 1024;
 
+/// The products that browsers name in their user agents.
+const BROWSER_PRODUCTS: &str = "mozilla applewebkit gecko trident chrome chromium headlesschrome \
+    crios firefox fxios safari edg edge opr version mobile build";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Field {
+    UserAgent,
+    Allow,
+    Disallow,
+    CrawlDelay,
+}
+
+#[derive(Default)]
 pub(super) struct Rules {
-    robots: Robots,
+    /// A line for each rule, in order of precedence: `+` to allow or `-` to forbid, then its pattern.
+    lines: Box<str>,
     pub(super) crawl_delay: Duration,
 }
 
+/// What a file says to one audience: this crawler by name, or every crawler.
+#[derive(Default)]
+struct Section {
+    exists: bool,
+    takes_rules: bool,
+    takes_delay: bool,
+    rules: Vec<String>,
+    crawl_delay: Duration,
+}
+
 impl Rules {
-    pub(super) fn none() -> Rules {
+    /// The rules for a crawler that goes by any of `names`.
+    pub(super) fn parse(file: &[u8], names: &[String]) -> Rules {
+        let mut sections = [Section::default(), Section::default()];
+        let (mut follows_rule, mut follows_delay) = (false, false);
+        for (field, value) in lines(file).filter_map(parse_line) {
+            let text = String::from_utf8_lossy(value);
+            let name = first_name(&text);
+            let is_named = names.iter().any(|ours| ours.eq_ignore_ascii_case(name));
+            for (section, is_addressed) in sections.iter_mut().zip([is_named, name == "*"]) {
+                match field {
+                    // A delay is for the agents just above it, but does not end their group (2.2.4).
+                    Field::UserAgent => {
+                        section.exists |= is_addressed;
+                        section.takes_rules =
+                            is_addressed || (section.takes_rules && !follows_rule);
+                        section.takes_delay = is_addressed
+                            || (section.takes_delay && !follows_rule && !follows_delay);
+                    }
+                    Field::CrawlDelay if section.takes_delay => {
+                        let delay = parse_seconds(&text).unwrap_or_default();
+                        section.crawl_delay = section.crawl_delay.max(delay);
+                    }
+                    Field::Allow | Field::Disallow if section.takes_rules && !value.is_empty() => {
+                        section.rules.push(rule_line(field == Field::Allow, value));
+                    }
+                    _ => {}
+                }
+            }
+            follows_delay = field == Field::CrawlDelay;
+            follows_rule = field != Field::UserAgent && (follows_rule || !follows_delay);
+        }
+        let [named, everyone] = sections;
+        let mut section = if named.exists { named } else { everyone };
+        // The longest pattern decides, and of two that are equally long, the one that allows.
+        section
+            .rules
+            .sort_by_key(|rule| (Reverse(rule.len()), rule.starts_with('-')));
         Rules {
-            robots: Robots::allow_all(),
-            crawl_delay: Duration::ZERO,
+            lines: section.rules.concat().into(),
+            crawl_delay: section.crawl_delay,
         }
     }
 
-    pub(super) fn parse(mut file: Vec<u8>, name: &str) -> Rules {
-        // Sitemaps would only take room in the cache.
-        lines(&mut file, "site").for_each(|line| line.fill(b' '));
-        lines(&mut file, "user").for_each(blank_after_name);
-        let crawl_delay = Robots::parse(&file, name).crawl_delay().unwrap_or_default();
-        // A delay is for the agents just above it, but must not end their group (2.2.4).
-        lines(&mut file, "crawl").for_each(|line| line.fill(b' '));
-        let robots = Robots::parse(&file, name);
-        Rules {
-            robots,
-            crawl_delay,
-        }
-    }
-
-    /// Fails if the scope stops, since a site can make its rules and its URLs slow to compare.
+    /// Fails if the scope stops, since a site can make its rules many and its URLs long.
     pub(super) fn allow(&self, url: &Url) -> Result<bool, crate::Error> {
-        let path = &url[Position::BeforePath..Position::AfterQuery];
-        let by_precedence = self.robots.rules();
-        if by_precedence.len() * path.len() <= UNCHECKED_WORK {
-            return Ok(self.robots.is_allowed(path));
+        if self.lines.is_empty() {
+            return Ok(true);
         }
-        for rule in by_precedence {
+        let target = url[Position::BeforePath..Position::AfterQuery].as_bytes();
+        let target = if target.is_empty() { b"/" } else { target };
+        let decoded = normalize(target, Syntax::Url);
+        // A pattern with no `?` cannot tell that it is in the query, so it keeps its `%2F`.
+        let as_path = normalize(target, Syntax::UrlAsPath);
+        for line in self.lines.lines() {
             crate::check()?;
-            if rule.is_match(path) {
-                return Ok(rule.is_allow());
+            let (verdict, pattern) = line.split_at(1);
+            if matches(pattern, &decoded) || (as_path != decoded && matches(pattern, &as_path)) {
+                return Ok(verdict == "+");
             }
         }
         Ok(true)
     }
 
     pub(super) fn bytes(&self) -> usize {
-        let bytes = |rule: &Rule| RULE_BYTES + rule.pattern().len();
-        self.robots.rules().iter().map(bytes).sum()
+        self.lines.len()
     }
 }
 
-/// The name that robots.txt knows a user agent by.
-pub(super) fn name_in(user_agent: &str) -> &str {
-    let named = (user_agent.split_once("compatible;")).map_or(user_agent, |it| it.1);
-    named
-        .trim_start()
-        .split(AFTER_NAME)
+/// The names that robots.txt may know a user agent by.
+pub(super) fn names_in(user_agent: &str) -> Vec<String> {
+    let is_browser = |word: &str| {
+        let mut products = BROWSER_PRODUCTS.split(' ');
+        products.any(|product| product.eq_ignore_ascii_case(first_name(word)))
+    };
+    let after_compatible = user_agent.split_once("compatible;").map(|it| it.1.trim());
+    let mut words = match after_compatible.filter(|rest| !rest.starts_with("MSIE")) {
+        Some(rest) => vec![rest],
+        None if !is_browser(user_agent.trim()) => vec![user_agent.trim()],
+        None => Vec::from_iter(user_agent.split([' ', ';', ',', '(', ')'])),
+    };
+    // Among a browser's words, the crawler's own is a product with a version, if there is one.
+    let is_own = |word: &&str| word[first_name(word).len()..].starts_with('/') && !is_browser(word);
+    if words.iter().any(is_own) {
+        words.retain(is_own);
+    }
+    let names = words.into_iter().map(first_name);
+    names
+        .filter(|name| !name.is_empty())
+        .map(str::to_owned)
+        .collect()
+}
+
+/// The name that `text` starts with: `examplebot` in `examplebot/1.0`.
+fn first_name(text: &str) -> &str {
+    text.split(['/', ' ', '\t', ';', ',', '(', ')'])
         .next()
         .unwrap_or_default()
 }
 
-/// The lines whose key starts with `start`.
-fn lines<'a>(file: &'a mut [u8], start: &'a str) -> impl Iterator<Item = &'a mut [u8]> {
-    let mark = "\u{feff}".as_bytes();
-    let first = if file.starts_with(mark) {
-        mark.len()
-    } else {
-        0
-    };
-    let lines = file[first..].split_mut(|byte| b"\r\n\0".contains(byte));
-    lines.filter(|line| {
-        let key = line.trim_ascii_start().get(..start.len());
-        key.is_some_and(|key| key.eq_ignore_ascii_case(start.as_bytes()))
-    })
+/// A number of seconds, which may have a fraction. One that is too large saturates.
+pub(super) fn parse_seconds(text: &str) -> Option<Duration> {
+    let seconds = text.parse().ok().filter(|&seconds: &f64| seconds >= 0.0)?;
+    Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
 }
 
-/// Makes `User-agent: Bot/1.0` name `Bot`.
-fn blank_after_name(line: &mut [u8]) {
-    (line.iter_mut())
-        .skip_while(|byte| **byte != b':')
-        .skip(1)
-        .skip_while(|byte| byte.is_ascii_whitespace())
-        .skip_while(|byte| !AFTER_NAME.contains(&char::from(**byte)))
-        .for_each(|byte| *byte = b' ');
+/// The lines that end within the limit on size.
+fn lines(file: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let is_line_end = |byte: &u8| b"\r\n\0".contains(byte);
+    let end = match file.get(..=MAX_PARSED) {
+        Some(start) => start.iter().rposition(is_line_end).unwrap_or(0),
+        None => file.len(),
+    };
+    let file = &file[..end];
+    file.strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(file)
+        .split(is_line_end)
+}
+
+/// Also reads the misspellings that sites commonly make, and a line that lacks its colon.
+fn parse_line(line: &[u8]) -> Option<(Field, &[u8])> {
+    let line = line.split(|&byte| byte == b'#').next()?.trim_ascii();
+    let split_at = |separators: &[u8]| {
+        let at = line.iter().position(|byte| separators.contains(byte))?;
+        let field = match &line[..at].trim_ascii().to_ascii_lowercase()[..] {
+            b"user-agent" | b"user agent" | b"useragent" => Field::UserAgent,
+            b"allow" | b"alow" | b"allaw" => Field::Allow,
+            b"disallow" | b"dissallow" | b"dissalow" | b"disalow" => Field::Disallow,
+            b"diasllow" | b"disallaw" => Field::Disallow,
+            b"crawl-delay" | b"crawl delay" | b"crawldelay" => Field::CrawlDelay,
+            _ => return None,
+        };
+        Some((field, line[at + 1..].trim_ascii()))
+    };
+    split_at(b":").or_else(|| split_at(b" \t"))
+}
+
+fn rule_line(allows: bool, pattern: &[u8]) -> String {
+    let verdict = if allows { '+' } else { '-' };
+    format!("{verdict}{}\n", normalize(pattern, Syntax::Pattern))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Syntax {
+    /// `*` and a final `$` are operators.
+    Pattern,
+    Url,
+    /// A URL whose query is spelled as if it were part of the path.
+    UrlAsPath,
+}
+
+/// Decodes every printable ASCII character and encodes every other byte, with these exceptions: a
+/// literal `*` or `$` is always encoded, `%25` stays, and so do `%2F` and `%3F` before the query,
+/// where decoding them would name another resource.
+fn normalize(mut input: &[u8], syntax: Syntax) -> String {
+    let mut output = String::with_capacity(input.len());
+    let mut is_in_query = false;
+    while let [first, rest @ ..] = input {
+        let escape = decode_escape(input);
+        let byte = escape.unwrap_or(*first);
+        input = if escape.is_some() { &rest[2..] } else { rest };
+        let is_raw = escape.is_none();
+        let is_plain = match byte {
+            b'*' => is_raw && syntax == Syntax::Pattern,
+            b'$' => is_raw && syntax == Syntax::Pattern && input.is_empty(),
+            b'%' => is_raw,
+            b'/' | b'?' => is_raw || is_in_query,
+            _ => byte.is_ascii_graphic(),
+        };
+        is_in_query |= *first == b'?' && syntax != Syntax::UrlAsPath;
+        if is_plain {
+            output.push(byte.into());
+        } else {
+            let _ = write!(output, "%{byte:02X}");
+        }
+    }
+    output
+}
+
+/// The byte that `input` starts with, if it is percent-encoded.
+fn decode_escape(input: &[u8]) -> Option<u8> {
+    let [b'%', high, low, ..] = *input else {
+        return None;
+    };
+    let digit = |byte| char::from(byte).to_digit(16);
+    u8::try_from(digit(high)? * 16 + digit(low)?).ok()
+}
+
+/// Takes time linear in both lengths: each piece between wildcards is matched as early as it can
+/// be, which leaves the most for the others, so nothing is ever tried twice.
+fn matches(pattern: &str, target: &str) -> bool {
+    let anchored = pattern.strip_suffix('$');
+    let mut pieces = anchored.unwrap_or(pattern).split('*');
+    let Some(mut rest) = pieces.next().and_then(|start| target.strip_prefix(start)) else {
+        return false;
+    };
+    if anchored.is_some() {
+        let Some(end) = pieces.next_back() else {
+            return rest.is_empty();
+        };
+        let Some(middle) = rest.strip_suffix(end) else {
+            return false;
+        };
+        rest = middle;
+    }
+    for piece in pieces {
+        let Some((_, after)) = rest.split_once(piece) else {
+            return false;
+        };
+        rest = after;
+    }
+    true
 }

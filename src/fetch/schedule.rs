@@ -1,15 +1,14 @@
-//! Whose turn it is. This is pure: it has no clock, lock or thread.
+//! The URLs that one call has yet to fetch, in a queue for each host. This has no clock, lock or
+//! thread.
 //!
-//! Invariant: a key of `hosts` is in exactly one state. It is *ready* (in `ready`, with an item
-//! waiting), *busy* (given out by `take` and not yet released), or *resting* (in `resting`).
+//! Every key of `hosts` is in exactly one state: *ready* (in `ready`, with an item waiting), *busy*
+//! (given out by `take` and not yet released), or *resting* (in `resting`). Only a ready host is
+//! given out, so a host has one fetch at a time and then its rest.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
-
-/// A host that rests is remembered even with nothing waiting, so their number needs its own bound.
-const MAX_RESTING: usize = 65_536;
 
 pub(super) type Host = Arc<str>;
 
@@ -18,44 +17,50 @@ pub(super) struct Schedule<T> {
     ready: VecDeque<Host>,
     resting: BinaryHeap<Reverse<(Instant, Host)>>,
     waiting: usize,
-    max_waiting: usize,
 }
 
 impl<T> Schedule<T> {
-    pub(super) fn new(max_waiting: usize) -> Schedule<T> {
+    pub(super) fn new() -> Schedule<T> {
         Schedule {
             hosts: HashMap::new(),
             ready: VecDeque::new(),
             resting: BinaryHeap::new(),
             waiting: 0,
-            max_waiting,
         }
     }
 
-    pub(super) fn has_room(&self) -> bool {
-        self.waiting < self.max_waiting && self.resting.len() < MAX_RESTING.max(self.max_waiting)
+    pub(super) fn resting_hosts(&self) -> usize {
+        self.resting.len()
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.waiting == 0
     }
 
-    pub(super) fn add(&mut self, host: Host, item: T) {
+    pub(super) fn push_back(&mut self, host: Host, item: T) {
+        self.queue_for_push(host).push_back(item);
+    }
+
+    pub(super) fn push_front(&mut self, host: Host, item: T) {
+        self.queue_for_push(host).push_front(item);
+    }
+
+    fn queue_for_push(&mut self, host: Host) -> &mut VecDeque<T> {
         self.waiting += 1;
-        let queue = self.hosts.entry(host).or_insert_with_key(|host| {
+        self.hosts.entry(host).or_insert_with_key(|host| {
             self.ready.push_back(host.clone());
             VecDeque::new()
-        });
-        queue.push_back(item);
+        })
     }
 
     /// The next item whose host is free. The host is busy until it is released.
     pub(super) fn take(&mut self, now: Instant) -> Option<(Host, T)> {
         while self.next_wake().is_some_and(|wake| wake <= now) {
             let Reverse((_, host)) = self.resting.pop()?;
-            match self.hosts[&host].is_empty() {
-                true => drop(self.hosts.remove(&host)),
-                false => self.ready.push_back(host),
+            if self.hosts[&host].is_empty() {
+                self.hosts.remove(&host);
+            } else {
+                self.ready.push_back(host);
             }
         }
         let host = self.ready.pop_front()?;
@@ -68,12 +73,8 @@ impl<T> Schedule<T> {
         Some((host, item))
     }
 
-    /// Lets a busy host rest. `again` goes to the head of its queue.
-    pub(super) fn release(&mut self, host: Host, until: Instant, again: Option<T>) {
-        if let Some((item, queue)) = again.zip(self.hosts.get_mut(&host)) {
-            queue.push_front(item);
-            self.waiting += 1;
-        }
+    /// Lets a busy host rest.
+    pub(super) fn release(&mut self, host: Host, until: Instant) {
         self.resting.push(Reverse((until, host)));
     }
 
@@ -81,53 +82,9 @@ impl<T> Schedule<T> {
         self.resting.peek().map(|Reverse((until, _))| *until)
     }
 
-    pub(super) fn into_waiting(self) -> impl Iterator<Item = T> {
-        self.hosts.into_values().flatten()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use super::*;
-
-    #[test]
-    fn a_host_has_one_turn_at_a_time_and_rests_even_with_nothing_waiting() {
-        let (mut schedule, start) = (Schedule::new(3), Instant::now());
-        let later = start + Duration::from_secs(1);
-        for (host, item) in [("a", 1), ("a", 2), ("b", 3)] {
-            schedule.add(host.into(), item);
-        }
-        assert!(!schedule.has_room());
-        assert_eq!(schedule.take(start), Some(("a".into(), 1)));
-        assert_eq!(schedule.take(start), Some(("b".into(), 3)));
-        assert_eq!(schedule.take(start), None);
-
-        schedule.release("a".into(), later, Some(1));
-        schedule.release("b".into(), later, None);
-        schedule.add("b".into(), 4);
-        assert_eq!(
-            (schedule.take(start), schedule.next_wake()),
-            (None, Some(later))
-        );
-        assert_eq!(schedule.take(later), Some(("a".into(), 1)));
-        assert_eq!(schedule.take(later), Some(("b".into(), 4)));
-
-        schedule.release("b".into(), later, None);
-        assert_eq!((schedule.take(later), schedule.hosts.len()), (None, 1));
-        assert_eq!(Vec::from_iter(schedule.into_waiting()), [2]);
-    }
-
-    #[test]
-    fn resting_hosts_are_bounded() {
-        let (mut schedule, start) = (Schedule::new(1), Instant::now());
-        for host in 0..MAX_RESTING {
-            assert!(schedule.has_room());
-            schedule.add(host.to_string().into(), ());
-            let (host, ()) = schedule.take(start).unwrap();
-            schedule.release(host, start + Duration::from_secs(1), None);
-        }
-        assert!(!schedule.has_room());
+    /// Empties the schedule, and gives the items that were waiting.
+    pub(super) fn clear(&mut self) -> impl Iterator<Item = T> + use<T> {
+        let old = std::mem::replace(self, Schedule::new());
+        old.hosts.into_values().flatten()
     }
 }

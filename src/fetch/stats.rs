@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::{Error, Page, Trimmed};
+use super::error::Error;
+use super::page::{Page, Trimmed};
 
 #[derive(Default)]
 pub(super) struct Counters {
@@ -10,6 +11,7 @@ pub(super) struct Counters {
     bytes: AtomicU64,
     timeouts: AtomicU64,
     rejected: AtomicU64,
+    failed: AtomicU64,
     robots_timeouts: AtomicU64,
 }
 
@@ -27,6 +29,8 @@ pub struct FetchStats {
     pub timeouts: u64,
     /// Attempts that ended in `Saturated`.
     pub rejected: u64,
+    /// Fetches that ended in any other error, such as a robots.txt that forbids or is unreachable.
+    pub failed: u64,
     /// The `timeouts` that were spent waiting for robots.txt.
     pub robots_timeouts: u64,
 }
@@ -39,6 +43,7 @@ impl Counters {
             bytes: self.bytes.load(Relaxed),
             timeouts: self.timeouts.load(Relaxed),
             rejected: self.rejected.load(Relaxed),
+            failed: self.failed.load(Relaxed),
             robots_timeouts: self.robots_timeouts.load(Relaxed),
         }
     }
@@ -58,7 +63,7 @@ impl Counters {
             }
             Err(error) if error.is_timeout() => &self.timeouts,
             Err(error) if error.is_saturated() => &self.rejected,
-            Err(_) => return,
+            Err(_) => &self.failed,
         };
         counter.fetch_add(1, Relaxed);
     }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use http::HeaderValue;
 use url::Url;
 
-use super::Error;
+use super::error::Error;
 
 /// About twice what RFC 9110 asks every server to accept.
 pub(super) const MAX_URL: usize = 16 * 1024;
@@ -29,20 +29,12 @@ fn parse_from(base: Option<&Url>, text: &str) -> Result<Url, Error> {
     }
 }
 
-/// `url` without its credentials.
-pub(super) fn shown(url: &Url) -> Url {
-    let mut url = url.clone();
-    // These fail only for a URL that cannot have any.
-    let _ = (url.set_password(None), url.set_username(""));
-    url
-}
-
 pub(super) fn is_web(url: &Url) -> bool {
     matches!(url.scheme(), "http" | "https")
 }
 
 /// What politeness and the helpers' limits count as one host: a name, with its port if that is not
-/// the scheme's own.
+/// the scheme's own. It is empty for a URL with no host.
 pub(super) fn host_key(url: &Url) -> String {
     let host = url.host_str().unwrap_or_default().trim_end_matches('.');
     let mut key = host.to_ascii_lowercase();
@@ -61,9 +53,10 @@ pub(super) fn redirect(from: &Url, location: &HeaderValue) -> Result<Url, Error>
     // The header has no stated character set, so its bytes go back to the server as they came.
     let mut text = String::new();
     for &byte in location.as_bytes() {
-        match byte.is_ascii() {
-            true => text.push(byte.into()),
-            false => drop(write!(text, "%{byte:02X}")),
+        if byte.is_ascii() {
+            text.push(byte.into());
+        } else {
+            let _ = write!(text, "%{byte:02X}");
         }
     }
     let mut to = parse_from(Some(from), &text)?;
@@ -76,10 +69,9 @@ pub(super) fn redirect(from: &Url, location: &HeaderValue) -> Result<Url, Error>
         to.set_fragment(from.fragment());
     }
     if is_same_origin(from, &to) && to.username().is_empty() && to.password().is_none() {
-        let _ = (
-            to.set_username(from.username()),
-            to.set_password(from.password()),
-        );
+        // These fail only for a URL that cannot have credentials, and then `from` has none.
+        let _ = to.set_username(from.username());
+        let _ = to.set_password(from.password());
     }
     Ok(to)
 }

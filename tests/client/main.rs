@@ -1,10 +1,13 @@
 //! `client::agent`, against scripted servers.
 
-#![cfg(all(unix, feature = "client"))]
+#![cfg(feature = "client")]
 
+mod heads;
+mod setup;
 mod site;
 #[path = "../support/mod.rs"]
 mod support;
+mod uploads;
 
 use std::io::{self, Read};
 use std::net::{Ipv4Addr, TcpListener};

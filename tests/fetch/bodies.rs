@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 
 use flate2::Compression;
+use flate2::read::{DeflateEncoder, ZlibEncoder};
 use flate2::write::GzEncoder;
 use hardstop::fetch::{Error, Page, Trimmed};
 
@@ -219,5 +220,60 @@ fn a_body_cut_by_a_disconnect_is_refused_or_kept_and_flagged() {
             (&page.body[..], page.trimmed),
             (&b"half"[..], Some(Trimmed::Disconnect))
         );
+    }
+}
+
+/// `text` in the two formats that servers call `deflate`.
+fn deflated(text: &[u8]) -> [Vec<u8>; 2] {
+    let (mut zlib, mut bare, level) = (Vec::new(), Vec::new(), Compression::fast());
+    ZlibEncoder::new(text, level)
+        .read_to_end(&mut zlib)
+        .unwrap();
+    DeflateEncoder::new(text, level)
+        .read_to_end(&mut bare)
+        .unwrap();
+    [zlib, bare]
+}
+
+#[test]
+fn a_body_is_decoded_as_a_browser_decodes_it() {
+    let [zlib, bare] = deflated(b"hello");
+    let fetcher = local().build().unwrap();
+    for (encoding, body) in [
+        ("deflate", zlib),
+        ("Deflate", bare),
+        ("gzip", gzip(b"hello")),
+        ("UTF-8, gzip", gzip(b"hello")),
+        ("br", brotli(b"hello")),
+    ] {
+        for tail in [&b""[..], b"\r\n", b"\0\0\0\0", b"<!-- served in 3 ms -->"] {
+            let site = encoded(encoding, [&body, tail].concat());
+            assert_eq!(text(fetcher.fetch(&site.url("/"))), "hello", "{encoding}");
+        }
+    }
+    for label in ["none", "utf-8", "binary", ""] {
+        let site = encoded(label, b"hello".to_vec());
+        assert_eq!(text(fetcher.fetch(&site.url("/"))), "hello", "{label}");
+    }
+}
+
+#[test]
+fn a_stream_that_is_cut_anywhere_is_an_error() {
+    let [zlib, bare] = deflated(b"hello, world");
+    let (member, fetcher) = (gzip(b"hello"), local().build().unwrap());
+    for (encoding, whole, rest) in [
+        ("deflate", &[][..], zlib),
+        ("deflate", &[], bare),
+        ("br", &[], brotli(b"hello")),
+        ("gzip", &[], member.clone()),
+        ("gzip", &member, member.clone()),
+    ] {
+        for length in 1..rest.len() {
+            let site = encoded(encoding, [whole, &rest[..length]].concat());
+            assert!(
+                fetcher.fetch(&site.url("/")).is_err(),
+                "{encoding}, {length} bytes"
+            );
+        }
     }
 }

@@ -15,7 +15,7 @@ use crate::site::{Call, Site};
 use crate::support::*;
 use crate::{On, local, mocked, page, redirect, text};
 
-fn all(fetcher: &Fetcher, urls: &[&str]) -> Vec<(String, Result<Page, Error>)> {
+pub(crate) fn all(fetcher: &Fetcher, urls: &[&str]) -> Vec<(String, Result<Page, Error>)> {
     let (urls, mut results) = (urls.iter().map(|it| it.to_string()), Vec::new());
     with_timeout(PATIENCE, || {
         fetcher.fetch_all(urls, |url, result| results.push((url, result)))

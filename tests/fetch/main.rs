@@ -1,9 +1,13 @@
 //! The fetcher, against scripted servers and protocols.
 
-#![cfg(all(unix, feature = "fetch"))]
+#![cfg(feature = "fetch")]
 
 mod bodies;
 mod budgets;
+mod crawls;
+#[cfg(unix)]
+mod fork;
+mod heads;
 mod lists;
 mod protocols;
 mod robots;
@@ -12,6 +16,7 @@ mod safety;
 mod site;
 #[path = "../support/mod.rs"]
 mod support;
+mod turns;
 
 use std::time::Duration;
 

@@ -136,15 +136,42 @@ fn a_protocols_error_keeps_its_cause() {
         .build()
         .unwrap();
     let error = fetcher.fetch("mock://a/").unwrap_err();
-    assert!(
-        std::error::Error::source(&error)
-            .unwrap()
-            .is::<std::fmt::Error>()
-    );
+    assert!(matches!(error, Error::Other(cause) if cause.is::<std::fmt::Error>()));
 
     let stop = hardstop::with_timeout(std::time::Duration::ZERO, hardstop::check).unwrap_err();
     assert!(matches!(
         std::io::Error::from(stop).into(),
         Error::Stopped(_)
     ));
+}
+
+#[test]
+fn an_error_says_why_and_a_report_of_its_sources_does_not_say_so_again() {
+    let closing = Site::new(|call| call.close());
+    let corrupt =
+        Site::new(|call| call.reply(200, "Content-Encoding: gzip\r\n", "this is plain text"));
+    let untrusted = Site::tls(|call| call.ok(""));
+    let builder = mocked(On::Caller, |_| Err(Error::other("it broke")));
+    for (builder, url, cause) in [
+        (builder.clone(), "mock://a/".to_owned(), "it broke"),
+        (
+            builder.clone().robots(true),
+            "mock://a/".to_owned(),
+            "it broke",
+        ),
+        (
+            builder.clone().timeout(std::time::Duration::ZERO),
+            "mock://a/".to_owned(),
+            "timed out",
+        ),
+        (builder.clone(), closing.url("/"), "disconnected"),
+        (builder.clone(), corrupt.url("/"), "invalid gzip header"),
+        (builder, untrusted.url("/"), "invalid peer certificate"),
+    ] {
+        let error = builder.build().unwrap().fetch(&url).unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
+        let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
+        let report = String::from_iter(chain.map(ToString::to_string));
+        assert_eq!(report.matches(cause).count(), 1, "{report}");
+    }
 }

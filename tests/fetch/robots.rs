@@ -1,5 +1,7 @@
 //! robots.txt: its rules, its failures and its cache.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 
 use hardstop::fetch::{Error, Fetcher};
@@ -268,4 +270,122 @@ fn the_longest_match_decides_among_many_rules_for_a_long_url() {
         let url = site.url(start) + &"x".repeat(10_000);
         assert_eq!(is_allowed(&fetcher, &url), allowed, "{start}");
     }
+}
+
+/// Whether `file` lets `user_agent` fetch `path`.
+fn allows(file: String, user_agent: &str, path: &str) -> bool {
+    let builder = mocked(On::Caller, move |url| {
+        page(
+            url,
+            if url.path() == "/robots.txt" {
+                &file
+            } else {
+                "page"
+            },
+        )
+    });
+    let fetcher = builder.robots(true).user_agent(user_agent).build().unwrap();
+    is_allowed(&fetcher, &format!("mock://a{path}"))
+}
+
+#[test]
+fn a_pattern_matches_every_spelling_of_its_url_and_no_other_url() {
+    for (pattern, path, is_match) in [
+        ("*/admin", "/admin", true),
+        ("*/admin", "/a/admin/b", true),
+        ("/a-%2A", "/a-*", true),
+        ("/a-%2a", "/a-b", false),
+        ("/a-%24", "/a-$", true),
+        ("/a-%24", "/a-", false),
+        ("/a$b", "/a%24b", true),
+        ("/a^b", "/a^b", true),
+        ("/a|b", "/a%7cb", true),
+        ("/a b", "/a%20b", true),
+        ("/%7Eme", "/~me", true),
+        ("/s?u=https://x", "/s?u=https%3A%2F%2Fx", true),
+        ("/s?u=https%3A%2F%2Fx", "/s?u=https://x", true),
+        ("/*u=https%3A%2F", "/s?u=https%3a%2f", true),
+        ("/a/b", "/a%2Fb", false),
+        ("/*?", "/a%3Fb", false),
+        ("/a%2520", "/a%20", false),
+        ("/a*b*a$", "/aba", true),
+        ("/ab*ba$", "/aba", false),
+        ("/*$", "/", true),
+    ] {
+        let forbidding = format!("User-agent: *\nDisallow: {pattern}");
+        assert_eq!(
+            allows(forbidding, "bot", path),
+            !is_match,
+            "{pattern} {path}"
+        );
+        let allowing = format!("User-agent: *\nDisallow: /\nAllow: {pattern}");
+        assert_eq!(allows(allowing, "bot", path), is_match, "{pattern} {path}");
+    }
+}
+
+#[test]
+fn a_crawlers_name_is_found_anywhere_among_a_browsers_words() {
+    let chrome = "AppleWebKit/537.36 (KHTML, like Gecko) Chrome/120.0 Safari/537.36";
+    for user_agent in [
+        "Mozilla/5.0 (X11; Linux x86_64) examplebot/1.0",
+        "Mozilla/5.0 (X11; examplebot/1.0; +https://a.test/bot)",
+        "Mozilla/5.0 examplebot",
+        "Mozilla/4.0 (compatible; MSIE 8.0; Trident/4.0) examplebot/1.0 (like otherbot)",
+        "Mozilla/5.0 (compatible; examplebot; like otherbot/2)",
+        &format!("Mozilla/5.0 (X11) {chrome} ExampleBot/1.0"),
+        "examplebot/1.0 otherbot/2",
+    ] {
+        let file = "User-agent: otherbot\nAllow: /a\n\nUser-agent: examplebot\nDisallow: /";
+        assert!(!allows(file.to_owned(), user_agent, "/a"), "{user_agent}");
+    }
+}
+
+#[test]
+fn a_line_that_runs_past_the_size_limit_is_dropped_whole() {
+    let start = "User-agent: *\nDisallow: /\n";
+    let padding = "\n".repeat(500 * 1024 - start.len() - "Allow: /a".len());
+    assert!(allows(format!("{start}{padding}Allow: /a\n"), "bot", "/a"));
+    assert!(!allows(
+        format!("{start}{padding}Allow: /a/b\n"),
+        "bot",
+        "/a"
+    ));
+}
+
+#[test]
+fn a_passing_redirect_to_an_error_page_is_kept_no_longer_than_the_error() {
+    let requests = AtomicUsize::new(0);
+    let site = Site::new(move |call| match call.path() {
+        "/robots.txt" if requests.fetch_add(1, SeqCst) == 0 => call.redirect("/maintenance"),
+        "/maintenance" => call.reply(503, "", ""),
+        _ => call.ok("page"),
+    });
+    let (fetcher, clock) = (polite(), Clock::new());
+    clock.run(|| fetcher.fetch(&site.url("/"))).unwrap_err();
+    clock.advance(60 * SECOND);
+    assert!(clock.run(|| is_allowed(&fetcher, &site.url("/"))));
+}
+
+/// The downloads of a robots.txt of this size, in three rounds over this many hosts.
+fn downloads(hosts: usize, file: String) -> usize {
+    let count = Arc::new(AtomicUsize::new(0));
+    let counter = count.clone();
+    let builder = mocked(On::Caller, move |url| {
+        let is_file = url.path() == "/robots.txt";
+        counter.fetch_add(is_file.into(), SeqCst);
+        page(url, if is_file { &file } else { "" })
+    });
+    let fetcher = builder.robots(true).build().unwrap();
+    for host in (0..hosts).cycle().take(3 * hosts) {
+        fetcher.fetch(&format!("mock://h{host}/")).unwrap();
+    }
+    count.load(SeqCst)
+}
+
+#[test]
+fn thousands_of_sites_fit_in_the_cache_and_a_few_too_many_cost_only_a_few_downloads() {
+    let rules = "Disallow: /some/private/area\n".repeat(50);
+    assert_eq!(downloads(5000, format!("User-agent: *\n{rules}")), 5000);
+    let downloads = downloads(30_000, String::new());
+    assert!((30_001..45_000).contains(&downloads), "{downloads}");
 }

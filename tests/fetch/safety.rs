@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use hardstop::fetch::{Error, Fetcher, FetcherBuilder};
+use hardstop::fetch::{Error, Fetcher, FetcherBuilder, is_private};
 use hardstop::net::Resolver;
 
 use crate::site::{Site, header, proxy_to};
@@ -272,4 +272,43 @@ fn a_limit_of_zero_allows_nothing() {
         fetch(local().max_body(0)),
         Err(Error::TooLarge { .. })
     ));
+}
+
+#[test]
+fn each_private_range_ends_where_it_should() {
+    let private = "0.0.0.0 0.255.0.1 10.0.0.0 10.255.255.255 100.64.0.0 100.127.255.255 \
+        127.0.0.1 127.255.0.1 169.254.0.1 172.16.0.0 172.31.255.255 192.0.0.8 192.0.2.1 \
+        192.168.0.1 198.18.0.0 198.19.255.255 224.0.0.1 240.0.0.1 255.255.255.255 \
+        :: ::1 ::10.0.0.1 ::ffff:10.0.0.1 64:ff9b::10.0.0.1 64:ff9b:1::1 2002:a00:1:: 2001::1 \
+        2001:db8::1 3fff::1 fc00::1 fd00::1 fe80::1 fec0::1 ff02::1";
+    let public = "1.0.0.0 9.255.255.255 11.0.0.0 100.63.255.255 100.128.0.0 128.0.0.0 \
+        169.253.255.255 172.15.255.255 172.32.0.0 192.0.1.1 192.169.0.0 198.17.255.255 \
+        198.20.0.0 223.255.255.255 ::ffff:1.2.3.4 64:ff9b::1.2.3.4 2002:102:304:: \
+        2001:4860::1 2a00::1";
+    for (list, expected) in [(private, true), (public, false)] {
+        for address in list.split(' ') {
+            assert_eq!(is_private(address.parse().unwrap()), expected, "{address}");
+        }
+    }
+}
+
+#[test]
+fn every_spelling_of_loopback_is_seen_in_a_routed_url() {
+    let everything = Mock(On::Caller, |url: &_| page(url, "public"));
+    let fetcher = Fetcher::builder()
+        .route(|_| true, everything)
+        .build()
+        .unwrap();
+    for host in [
+        "127.1",
+        "0x7f000001",
+        "2130706433",
+        "[::1]",
+        "LocalHost.",
+        "a.localhost",
+    ] {
+        assert_private(&fetcher, &format!("http://{host}/"));
+    }
+    assert_private(&fetcher, "own://127.0.0.1/");
+    assert_eq!(text(fetcher.fetch("http://localhost.test/")), "public");
 }
