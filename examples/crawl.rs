@@ -1,4 +1,5 @@
 //! Fetches the URLs in a file, one a line, and sums up the outcomes. Ctrl-C stops it cleanly.
+//! It exits with a failure if a line is not a URL, or if no URL gave a page.
 //!
 //! With no file, it crawls a built-in loopback site that has fast, slow and dead hosts.
 
@@ -13,7 +14,7 @@ use std::{env, thread};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use hardstop::Token;
-use hardstop::fetch::{Error, Fetcher, FetcherBuilder, Page};
+use hardstop::fetch::{Error, Fetcher, FetcherBuilder, Page, Url};
 use indicatif::{ProgressBar, ProgressStyle};
 
 const USAGE: &str = "usage: crawl [--allow-private] [FILE]";
@@ -42,7 +43,8 @@ fn run() -> AnyResult<ExitCode> {
                 .timeout(Duration::from_secs(1))
                 .host_delay(Duration::from_millis(100))
                 .keep_partial(true);
-            crawl(builder, Some(urls.len() as u64), urls.into_iter().map(Ok))
+            let total = Some(urls.len() as u64);
+            crawl(builder, total, urls.into_iter().map(|url| Ok(Ok(url))))
         }
         [help] if help == "--help" || help == "-h" => {
             println!("{USAGE}");
@@ -50,9 +52,11 @@ fn run() -> AnyResult<ExitCode> {
         }
         [file] => {
             let path = Path::new(file);
-            // Counting also finds an unreadable line before any fetch. A pipe can be read only once.
-            let count = || read_list(path)?.try_fold(0, |count, url| url.map(|_| count + 1));
-            let total = path.is_file().then(count).transpose()?;
+            // A pipe can be read only once, so its lines are not counted.
+            let mut total = None;
+            if path.is_file() {
+                total = Some(read_list(path)?.map_while(Result::ok).flatten().count() as u64);
+            }
             crawl(
                 builder.allow_private_addresses(allow_private),
                 total,
@@ -63,29 +67,71 @@ fn run() -> AnyResult<ExitCode> {
     }
 }
 
-/// The URLs in a file, read as they are needed. Blank lines and `#` comments are skipped.
-fn read_list(path: &Path) -> AnyResult<impl Iterator<Item = AnyResult<String>>> {
+/// A line of the list: a URL, or what is wrong with the line.
+type Line = Result<String, String>;
+
+/// The lines of a file, read as they are needed. Blank lines and `#` comments are skipped.
+fn read_list(path: &Path) -> AnyResult<impl Iterator<Item = io::Result<Line>>> {
     let file = File::open(path).map_err(|error| format!("{}: {error}", path.display()))?;
     let text = DecodeReaderBytesBuilder::new()
-        .utf8_passthru(true)
-        .strip_bom(true)
+        .encoding(Some(encoding_rs::UTF_8))
+        .bom_override(true)
         .build(file);
-    let lines = BufReader::new(text).lines().zip(1..);
-    Ok(lines.flat_map(|(line, number): (_, u64)| match line {
-        Ok(line) => (line.split('\r').map(str::trim))
-            .filter(|url| !url.is_empty() && !url.starts_with('#'))
-            .map(|url| Ok(url.to_owned()))
-            .collect(),
-        Err(error) => vec![Err(
-            format!("{}, line {number}: {error}", path.display()).into()
-        )],
+    // `lines` does not end a line at a lone carriage return.
+    let lines = BufReader::new(text).lines().flat_map(|line| match line {
+        Ok(line) => line.split('\r').map(|it| Ok(it.to_owned())).collect(),
+        Err(error) => vec![Err(error)],
+    });
+    Ok(lines.zip(1u64..).filter_map(|(line, number)| {
+        let name_line = |reason| format!("{}, line {number}: {reason}", path.display());
+        let url = line.map(|line| url_in(&line).map_err(name_line).transpose());
+        url.transpose()
     }))
+}
+
+/// The URL that starts a line, before any tab or comment. In double quotes, anything may follow it.
+fn url_in(line: &str) -> Result<Option<String>, String> {
+    let line = line.trim();
+    let url = if let Some(quoted) = line.strip_prefix('"') {
+        quoted.split_once('"').ok_or("its quote is not closed")?.0
+    } else if line.starts_with('#') {
+        ""
+    } else {
+        let field = line.split('\t').next().unwrap_or(line);
+        let url = field.split(" #").next().unwrap_or(field).trim_end();
+        if url.contains([',', ';', '|', '"']) || url.contains(char::is_whitespace) {
+            let reason = "it is not clear where the URL ends; put it in double quotes";
+            return Err(reason.to_owned());
+        }
+        url
+    };
+    if url.is_empty() {
+        return Ok(None);
+    }
+    if url.contains(char::REPLACEMENT_CHARACTER) {
+        return Err("the URL is not UTF-8; save the file in that encoding".to_owned());
+    }
+    match Url::parse(url) {
+        Ok(parsed) if ["http", "https"].contains(&parsed.scheme()) => Ok(Some(url.to_owned())),
+        Ok(_) | Err(url::ParseError::RelativeUrlWithoutBase) => {
+            Err("it does not start with http:// or https://".to_owned())
+        }
+        Err(reason) => Err(reason.to_string()),
+    }
+}
+
+fn without_credentials(url: &str) -> String {
+    let mut url = Url::parse(url).expect("it has been parsed before");
+    // These fail only for a URL that cannot have any.
+    let _ = url.set_username("");
+    let _ = url.set_password(None);
+    url.into()
 }
 
 fn crawl(
     builder: FetcherBuilder,
     total: Option<u64>,
-    urls: impl Iterator<Item = AnyResult<String>>,
+    lines: impl Iterator<Item = io::Result<Line>>,
 ) -> AnyResult<ExitCode> {
     let (fetcher, token) = (builder.build()?, Token::root());
     let on_interrupt = token.clone();
@@ -96,14 +142,24 @@ fn crawl(
     )?);
     bar.enable_steady_tick(Duration::from_millis(200));
 
-    let mut unreadable = None;
-    let urls = urls.map_while(|url| url.map_err(|error| unreadable = Some(error)).ok());
+    let (mut unreadable, mut bad_lines) = (None, 0);
+    let lines = lines.map_while(|line| line.map_err(|error| unreadable = Some(error)).ok());
+    let urls = lines.filter_map(|line| {
+        if let Err(message) = &line {
+            bar.suspend(|| eprintln!("crawl: {message}"));
+            bad_lines += 1;
+        }
+        line.ok()
+    });
     let (mut out, mut outcomes) = (io::stdout(), BTreeMap::new());
     let each = |url: String, result: Result<Page, Error>| {
         let outcome = outcome(&result);
         let line = match &result {
-            Ok(page) => format!("{}, {} bytes", page.url, page.body.len()),
-            Err(error @ Error::Stopped(_)) => format!("{}, {error}", url.escape_debug()),
+            Ok(page) => {
+                let url = without_credentials(page.url.as_str());
+                format!("{url}, {} bytes", page.body.len())
+            }
+            Err(error @ Error::Stopped(_)) => format!("{}, {error}", without_credentials(&url)),
             Err(error) => error.to_string(),
         };
         if bar.suspend(|| writeln!(out, "{outcome}: {line}")).is_err() {
@@ -124,7 +180,16 @@ fn crawl(
         eprintln!("crawl: {stop}");
         return Ok(ExitCode::from(130));
     }
-    unreadable.map_or(Ok(ExitCode::SUCCESS), Err)
+    if let Some(error) = unreadable {
+        return Err(error.into());
+    }
+    if bad_lines > 0 {
+        return Err(format!("lines that were skipped: {bad_lines}").into());
+    }
+    if fetcher.stats().fetched == 0 {
+        return Err("no page was fetched".into());
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn outcome(result: &Result<Page, Error>) -> String {
@@ -189,4 +254,33 @@ fn answer(host: Host, mut stream: &TcpStream) -> io::Result<()> {
             }
         }
     }
+}
+
+#[test]
+fn a_line_gives_its_url_or_says_what_is_wrong() {
+    let url = "http://a.test/x#y";
+    for form in [
+        "URL",
+        " URL\t",
+        "URL\tTitle",
+        "\"URL\"",
+        "\"URL\",Title",
+        "URL # caf\u{fffd}",
+    ] {
+        assert_eq!(url_in(&form.replace("URL", url)), Ok(Some(url.into())));
+    }
+    for blank in ["", "  ", "# caf\u{fffd}"] {
+        assert_eq!(url_in(blank), Ok(None));
+    }
+    for form in [
+        "URL,Title",
+        "URL;Title",
+        "URL Title",
+        "\"URL",
+        "URL\u{fffd}",
+        "me:pw@a.test",
+    ] {
+        assert!(url_in(&form.replace("URL", url)).is_err(), "{form}");
+    }
+    assert_eq!(without_credentials("http://me:secret@a.test/x#y"), url);
 }
