@@ -2,11 +2,10 @@
 
 use std::hint::black_box;
 use std::io::{self, Read, Write};
-use std::process::Command;
 use std::sync::mpsc;
 
 use hardstop::io::Stoppable;
-use hardstop::{Error, channel, interrupt_with, process, thread, with_timeout};
+use hardstop::{Error, channel, interrupt_with, thread, with_timeout};
 
 use crate::measure::{FAR, nanos_per};
 use crate::report::{Group, Target, compare, metric, versioned};
@@ -14,7 +13,6 @@ use crate::report::{Group, Target, compare, metric, versioned};
 pub(crate) const GROUPS: &[Group] = &[
     ("blocking-channel", channels),
     ("blocking-pipe", pipes),
-    ("blocking-process", processes),
     ("blocking-threads", sub_tasks),
 ];
 
@@ -71,43 +69,6 @@ fn pipes() {
             41,
             || run(&stoppable, &writer, size),
             || run(&reader, &writer, size),
-        );
-    }
-}
-
-fn processes() {
-    let shapes: [(&str, &[&str], usize, Target); 2] = [
-        (
-            "`process::output` of `true`",
-            &["true"],
-            20,
-            Target::Within(1.1),
-        ),
-        (
-            "`process::output` of 32 MB",
-            &["head", "-c32000000", "/dev/zero"],
-            1,
-            Target::None,
-        ),
-    ];
-    for (work, words, calls, target) in shapes {
-        let run = |output: fn(&mut Command) -> bool| {
-            let call = || assert!(output(Command::new(words[0]).args(&words[1..])));
-            nanos_per(calls, call) / 1e3
-        };
-        compare(
-            metric(work, "µs", target),
-            "std, `Command::output`",
-            61,
-            || {
-                run(|it| {
-                    with_timeout(FAR, || process::output(it))
-                        .unwrap()
-                        .status
-                        .success()
-                })
-            },
-            || run(|it| it.output().unwrap().status.success()),
         );
     }
 }

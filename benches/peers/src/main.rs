@@ -4,6 +4,7 @@
 
 mod blocking;
 mod chart;
+mod children;
 mod fetch;
 mod lateness;
 mod locks;
@@ -33,6 +34,7 @@ fn groups() -> Vec<Group> {
         lateness::GROUPS,
         pool::GROUPS,
         blocking::GROUPS,
+        children::GROUPS,
         fetch::GROUPS,
         server::GROUPS,
     ];

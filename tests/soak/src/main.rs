@@ -4,6 +4,7 @@
 //! not the schedule. Any panic that was not planned ends the run as a failure.
 
 mod bound;
+mod child_steps;
 mod core_steps;
 mod footprint;
 mod io_steps;
@@ -38,7 +39,7 @@ struct World {
 
 type Step = fn(&World, &mut Rng);
 
-const STEPS: [(&str, Step); 11] = [
+const STEPS: [(&str, Step); 13] = [
     ("nested scopes", core_steps::nested_scopes),
     ("token tree", core_steps::token_tree),
     ("helper", core_steps::helper),
@@ -48,11 +49,14 @@ const STEPS: [(&str, Step); 11] = [
     ("stream", io_steps::stream),
     ("pipe", io_steps::pipe),
     ("process", io_steps::process),
+    ("running child", child_steps::running_child),
+    ("exit during a stop", child_steps::exit_during_a_stop),
     ("fetch", io_steps::fetch),
     ("served request", site::request),
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {
+    child_steps::exit_if_asked();
     let mut arguments = env::args().skip(1).map(|argument| {
         (argument.parse::<u64>())
             .map_err(|_| format!("usage: soak [SECONDS [SEED]], not {argument:?}"))
