@@ -9,6 +9,7 @@ mod core_steps;
 mod footprint;
 mod io_steps;
 mod peer;
+mod pool_steps;
 mod site;
 
 use std::error::Error;
@@ -39,10 +40,13 @@ struct World {
 
 type Step = fn(&World, &mut Rng);
 
-const STEPS: [(&str, Step); 13] = [
+const STEPS: [(&str, Step); 16] = [
     ("nested scopes", core_steps::nested_scopes),
     ("token tree", core_steps::token_tree),
     ("helper", core_steps::helper),
+    ("respawning task", pool_steps::respawning_task),
+    ("drain", pool_steps::drain),
+    ("interrupting pool", pool_steps::interrupting_pool),
     ("hook", core_steps::hook),
     ("sub-tasks", core_steps::sub_tasks),
     ("channel", core_steps::channel),
