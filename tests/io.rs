@@ -185,11 +185,33 @@ fn a_stopped_wait_leaves_a_datagram_socket_usable() {
 }
 
 #[test]
+fn a_descriptor_that_is_replaced_is_the_one_that_is_read() {
+    let mut stoppable = Stoppable::new(File::open("/dev/null").unwrap());
+    for (reader, mut writer) in channels() {
+        *stoppable.get_mut() = reader;
+        timeout(with_timeout(2 * MS, || stoppable.read(&mut [0])));
+        writer.write_all(b"x").unwrap();
+        assert_eq!(
+            with_timeout(PATIENCE, || stoppable.read(&mut [0])).unwrap(),
+            1
+        );
+    }
+}
+
+#[test]
+fn a_datagram_is_not_split() {
+    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+    socket.connect(socket.local_addr().unwrap()).unwrap();
+    assert_eq!(Stoppable::new(&socket).write(&[0; 5000]).unwrap(), 5000);
+    assert_eq!(Stoppable::new(&socket).read(&mut [0; 9000]).unwrap(), 5000);
+}
+
+#[test]
 fn no_descriptor_is_left_behind() {
     in_own_process(|| {
         let before = descriptors();
         for (reader, _writer) in channels() {
-            timeout(with_timeout(2 * MS, || {
+            timeout(with_timeout(20 * MS, || {
                 Stoppable::new(reader).read(&mut [0])
             }));
         }

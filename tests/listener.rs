@@ -1,7 +1,5 @@
 //! `net::TcpListener`.
 
-#![cfg(unix)]
-
 mod support;
 
 use std::io::{self, Read};
@@ -10,7 +8,7 @@ use std::{net, thread};
 
 use hardstop::net::TcpListener;
 use hardstop::{Token, with_timeout};
-use socket2::SockRef;
+use rustix::fd::OwnedFd;
 use support::*;
 
 fn bound_and_adopted() -> [TcpListener; 2] {
@@ -72,12 +70,13 @@ fn threads_on_clones_of_a_blocking_listener_can_all_be_stopped() {
     }
 }
 
+#[cfg(unix)]
 #[test]
 fn an_adopted_listener_keeps_its_flags() {
     let shared = net::TcpListener::bind("127.0.0.1:0").unwrap();
     let listener = TcpListener::from_std(shared.try_clone().unwrap()).unwrap();
     timeout(with_timeout(MS, || listener.accept()));
-    assert!(!SockRef::from(&shared).nonblocking().unwrap());
+    assert!(!socket2::SockRef::from(&shared).nonblocking().unwrap());
 }
 
 #[test]
@@ -85,4 +84,56 @@ fn an_address_that_is_taken_is_the_systems_error() {
     let first = TcpListener::bind("127.0.0.1:0").unwrap();
     let second = TcpListener::bind(first.local_addr().unwrap());
     assert_eq!(second.unwrap_err().kind(), io::ErrorKind::AddrInUse);
+}
+
+#[test]
+fn an_accept_that_loses_its_connection_to_other_code_can_still_be_stopped() {
+    const ROUNDS: usize = 200;
+    let shared = net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let listener = TcpListener::from_std(shared.try_clone().unwrap()).unwrap();
+    let address = shared.local_addr().unwrap();
+    let (accepted, arrivals) = crossbeam_channel::unbounded();
+    let (go, rival_may_go) = crossbeam_channel::unbounded();
+    let rivals_share = accepted.clone();
+    // It looks for a connection just as we do, so that each of us often loses one to the other.
+    thread::spawn(move || {
+        for () in rival_may_go {
+            let _ = hardstop::io::wait_readable(&shared);
+            let _ = rivals_share.send(shared.accept().unwrap().1);
+        }
+    });
+    for _ in 0..ROUNDS {
+        go.send(()).unwrap();
+        let token = Token::root();
+        thread::scope(|threads| {
+            let ours = threads.spawn(|| {
+                while let Ok((_, from)) = token.run(|| listener.accept()) {
+                    accepted.send(from).unwrap();
+                }
+            });
+            thread::sleep(MS);
+            let client = net::TcpStream::connect(address).unwrap();
+            assert_eq!(
+                arrivals.recv_timeout(PATIENCE).unwrap(),
+                client.local_addr().unwrap()
+            );
+            token.cancel();
+            eventually(|| ours.is_finished());
+        });
+    }
+}
+
+#[test]
+fn a_listener_turns_into_a_blocking_std_listener() {
+    for listener in bound_and_adopted() {
+        let address = listener.local_addr().unwrap();
+        let listener = TcpListener::try_from(OwnedFd::try_from(listener).unwrap()).unwrap();
+        let listener = listener.into_std().unwrap();
+        let late_client = thread::spawn(move || {
+            thread::sleep(20 * MS);
+            net::TcpStream::connect(address).unwrap()
+        });
+        let (_stream, from) = listener.accept().unwrap();
+        assert_eq!(from, late_client.join().unwrap().local_addr().unwrap());
+    }
 }

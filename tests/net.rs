@@ -1,33 +1,23 @@
-//! Streams, connecting, and sockets that another library owns.
+//! TCP streams, and connecting.
 
-#![cfg(target_os = "linux")]
-
+mod sockets;
 mod support;
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::{self, Shutdown, SocketAddr};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use hardstop::net::{AbortHandle, TcpStream, UnixStream};
-use hardstop::{Token, check, with_timeout};
-use rustix::event::{PollFd, PollFlags, poll};
-use socket2::{Domain, SockAddr, SockRef, Socket, Type};
+use hardstop::net::TcpStream;
+use hardstop::{Token, with_timeout};
+use rustix::fd::OwnedFd;
+use socket2::{Domain, Socket, Type};
+use sockets::*;
 use support::*;
 
-fn pair() -> (TcpStream, net::TcpStream) {
-    let (near, far) = connected();
-    (TcpStream::from_std(near).unwrap(), far)
-}
-
-#[track_caller]
-fn assert_reset(mut far: net::TcpStream) {
-    let error = io::copy(&mut far, &mut io::sink()).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::ConnectionReset);
-}
-
-/// An address that takes no more connections and refuses none: its backlog is full.
+/// An address that takes no more connections and refuses none: its backlog is full. Windows refuses
+/// in that case.
+#[cfg(unix)]
 fn stalled() -> (SocketAddr, impl Sized) {
     let listener = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
     listener
@@ -36,7 +26,7 @@ fn stalled() -> (SocketAddr, impl Sized) {
     listener.listen(0).unwrap();
     let address = listener.local_addr().unwrap().as_socket().unwrap();
     let filler = net::TcpStream::connect(address).unwrap();
-    poll(&mut [PollFd::new(&listener, PollFlags::IN)], None).unwrap();
+    hardstop::io::wait_readable(&listener).unwrap();
     (address, (listener, filler))
 }
 
@@ -79,6 +69,7 @@ fn a_dribbling_peer_is_cut_off_at_the_deadline() {
     });
     let read = || with_timeout(300 * MS, || stream.read_to_end(&mut Vec::new()));
     assert_eq!(timeout(ends_after(300 * MS, read)).budget(), 300 * MS);
+    drop(stream);
     dribbler.join().unwrap();
 }
 
@@ -89,6 +80,7 @@ fn a_peer_that_never_pauses_is_cut_off_too() {
     timeout(with_timeout(30 * MS, || {
         io::copy(&mut stream, &mut io::sink())
     }));
+    drop(stream);
     flooder.join().unwrap().unwrap_err();
 }
 
@@ -97,13 +89,13 @@ fn a_cut_read_is_an_error_here_and_a_reset_there() {
     let (mut stream, far) = pair();
     let result = with_timeout(10 * MS, || stream.read(&mut [0]));
     assert_eq!(result.as_ref().unwrap_err().kind(), ErrorKind::TimedOut);
-    assert_reset(far);
 
     let first = timeout(result);
     assert_eq!(timeout(stream.read(&mut [0])), first);
     assert_eq!(timeout(with_timeout(HOUR, || stream.write(b"x"))), first);
     assert_eq!(timeout(stream.flush()), first);
     assert_eq!(timeout(stream.shutdown(Shutdown::Write)), first);
+    assert_reset(stream, far);
 }
 
 #[test]
@@ -116,9 +108,9 @@ fn an_empty_read_does_not_wait() {
 #[test]
 fn a_blocked_write_is_cut() {
     let (mut stream, far) = pair();
-    let write = || with_timeout(50 * MS, || stream.write_all(&vec![0; 64 << 20]));
+    let write = || with_timeout(50 * MS, || io::copy(&mut io::repeat(0), &mut stream));
     timeout(ends_after(50 * MS, write));
-    assert_reset(far);
+    assert_reset(stream, far);
 }
 
 #[test]
@@ -127,7 +119,7 @@ fn a_scope_that_was_stopped_on_entry_resets_even_with_data_waiting() {
     far.write_all(b"x").unwrap();
     stream.peek(&mut [0]).unwrap();
     timeout(with_timeout(Duration::ZERO, || stream.read(&mut [0])));
-    assert_reset(far);
+    assert_reset(stream, far);
 }
 
 #[test]
@@ -153,87 +145,114 @@ fn a_cut_on_one_thread_gives_its_cause_to_a_reader_on_another() {
             let unscoped = threads.spawn(|| stream.try_clone()?.read(&mut [0]));
             let scoped = threads.spawn(|| token.run(|| (&stream).read(&mut [0])));
             thread::sleep(20 * MS);
-            match aborts {
-                true => stream.abort().unwrap(),
-                false => token.cancel_with("enough"),
+            if aborts {
+                stream.abort().unwrap();
+            } else {
+                token.cancel_with("enough");
             }
             assert_eq!(
                 cancelled(unscoped.join().unwrap()),
                 cancelled(scoped.join().unwrap())
             );
         });
-        assert_reset(far);
+        assert_reset(stream, far);
     }
 }
 
-const IDLE: Duration = Duration::from_millis(800);
-const PAUSE: Duration = Duration::from_millis(50);
-
 #[test]
-fn a_slow_download_survives_the_idle_timeout_and_a_gap_does_not() {
-    let (mut stream, mut far) = pair();
-    let line = line!() + 1;
-    stream.set_idle_timeout(Some(IDLE)).unwrap();
-    let sender = thread::spawn(move || {
-        for _ in 0..40 {
-            thread::sleep(PAUSE);
-            far.write_all(b"x").unwrap();
-        }
-        assert_reset(far);
+fn an_abort_wakes_a_write_that_is_blocked_outside_any_scope() {
+    let (stream, far) = pair();
+    thread::scope(|threads| {
+        let writer = threads.spawn(|| io::copy(&mut io::repeat(0), &mut &stream));
+        thread::sleep(100 * MS);
+        stream.abort().unwrap();
+        cancelled(writer.join().unwrap());
     });
-    with_timeout(HOUR, || {
-        stream.read_exact(&mut [0; 40]).unwrap();
-        let timeout = timeout(ends_after(IDLE, || stream.read(&mut [0])));
-        assert_eq!((timeout.is_idle(), timeout.budget()), (true, IDLE));
-        assert_eq!(timeout.location().line(), line);
-        assert!(timeout.to_string().contains("idle"));
-        assert_eq!(check(), Ok(()));
-    });
-    sender.join().unwrap();
+    assert_reset(stream, far);
 }
 
 #[test]
-fn a_slow_upload_survives_the_idle_timeout_and_a_gap_does_not() {
-    const CHUNK: usize = 64 << 10;
-    let (mut stream, mut far) = pair();
-    stream.set_idle_timeout(Some(IDLE)).unwrap();
-    SockRef::from(&far).set_recv_buffer_size(CHUNK).unwrap();
-    // Too little is taken for the socket to become writable within the timeout.
-    let receiver = thread::spawn(move || {
-        for _ in 0..20 {
-            thread::sleep(2 * PAUSE);
-            far.read_exact(&mut [0; CHUNK]).unwrap();
-        }
-        far
-    });
-    let upload = || io::copy(&mut io::repeat(0), &mut stream);
-    assert!(timeout(ends_after(40 * PAUSE, upload)).is_idle());
-    assert_reset(receiver.join().unwrap());
+fn a_blocked_write_is_cut_after_the_peers_half_close() {
+    let (mut stream, far) = pair();
+    far.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+    let write = || with_timeout(100 * MS, || io::copy(&mut io::repeat(0), &mut stream));
+    timeout(ends_after(100 * MS, write));
 }
 
 #[test]
-fn a_local_peer_that_reads_too_little_for_tcp_to_tell_is_not_idle() {
-    let (mut stream, mut far) = pair();
-    stream.set_idle_timeout(Some(IDLE)).unwrap();
-    let receiver = thread::spawn(move || {
-        for _ in 0..40 {
-            thread::sleep(PAUSE);
-            far.read_exact(&mut [0; 100]).unwrap();
-        }
-        far.write_all(b"x").unwrap();
-        far
-    });
-    stream.write_all(&[0; 5000]).unwrap();
-    stream.read_exact(&mut [0]).unwrap();
-    assert!(timeout(ends_after(IDLE, || stream.read(&mut [0]))).is_idle());
-    assert_reset(receiver.join().unwrap());
+fn a_stream_whose_peer_has_reset_can_be_taken_over() {
+    let (near, far) = connected();
+    socket2::SockRef::from(&far)
+        .set_linger(Some(Duration::ZERO))
+        .unwrap();
+    drop(far);
+    hardstop::io::wait_readable(&near).unwrap();
+    let mut stream = TcpStream::from_std(near).unwrap();
+    stream.set_nodelay(true).unwrap();
+    assert_eq!(
+        stream.read(&mut [0]).unwrap_err().kind(),
+        ErrorKind::ConnectionReset
+    );
 }
 
 #[test]
-fn the_total_deadline_still_applies_beside_an_idle_timeout() {
-    let (mut stream, _far) = pair();
-    stream.set_idle_timeout(Some(Duration::MAX)).unwrap();
-    assert!(!timeout(with_timeout(10 * MS, || stream.read(&mut [0]))).is_idle());
+fn a_stream_turns_into_a_blocking_std_stream_with_its_unread_bytes() {
+    let (stream, mut far) = pair();
+    far.write_all(b"a").unwrap();
+    stream.peek(&mut [0]).unwrap();
+    let stream = TcpStream::try_from(OwnedFd::try_from(stream).unwrap()).unwrap();
+    let stream = stream.into_std().unwrap();
+    let late_writer = thread::spawn(move || {
+        thread::sleep(20 * MS);
+        far.write_all(b"b").unwrap();
+    });
+    assert_eq!(io::read_to_string(stream).unwrap(), "ab");
+    late_writer.join().unwrap();
+}
+
+#[test]
+fn a_cut_stream_is_not_given_back_to_read_as_end_of_file() {
+    let (mut stream, far) = pair();
+    let first = timeout(with_timeout(MS, || stream.read(&mut [0])));
+    assert_eq!(timeout(stream.into_std()), first);
+    assert_reads_reset(far);
+}
+
+#[test]
+fn a_clone_still_obeys_its_scope_after_the_original_is_given_back() {
+    let (stream, _far) = pair();
+    let mut clone = stream.try_clone().unwrap();
+    let refusal = stream.into_std().err().map(|error| error.kind());
+    assert_eq!(
+        refusal,
+        uses_portable_sockets().then_some(ErrorKind::ResourceBusy)
+    );
+    timeout(with_timeout(10 * MS, || clone.read(&mut [0])));
+}
+
+#[test]
+fn a_descriptor_of_another_kind_is_refused() {
+    let datagrams = net::UdpSocket::bind("127.0.0.1:0").unwrap();
+    let error = TcpStream::try_from(OwnedFd::from(datagrams)).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidInput);
+    assert_eq!(error.to_string(), "not a TCP socket");
+}
+
+#[test]
+fn a_stopped_wait_for_input_leaves_the_stream_usable() {
+    let (mut stream, mut far) = pair();
+    let wait = || with_timeout(30 * MS, || hardstop::io::wait_readable(&stream));
+    timeout(ends_after(30 * MS, wait));
+    let token = Token::root();
+    thread::scope(|threads| {
+        let waiting = threads.spawn(|| token.run(|| hardstop::io::wait_readable(&stream)));
+        thread::sleep(20 * MS);
+        token.cancel();
+        cancelled(waiting.join().unwrap());
+    });
+    far.write_all(b"x").unwrap();
+    assert_eq!(stream.read(&mut [0]).unwrap(), 1);
 }
 
 #[test]
@@ -287,6 +306,7 @@ fn a_refused_port_is_connection_refused() {
     assert_eq!(error.kind(), ErrorKind::ConnectionRefused);
 }
 
+#[cfg(unix)]
 #[test]
 fn a_stalled_connect_ends_at_the_deadline_or_the_cancel() {
     let (address, _held) = stalled();
@@ -303,6 +323,7 @@ fn a_stalled_connect_ends_at_the_deadline_or_the_cancel() {
     });
 }
 
+#[cfg(unix)]
 #[test]
 fn dead_addresses_do_not_use_up_the_budget() {
     let ((stalled, _held), (refusing, _port)) = (stalled(), refusing());
@@ -312,90 +333,5 @@ fn dead_addresses_do_not_use_up_the_budget() {
     assert_eq!(
         ends_after(250 * MS, connect).unwrap().peer_addr().unwrap(),
         live
-    );
-}
-
-#[test]
-fn a_cut_unix_read_is_an_error_and_not_end_of_file() {
-    let (mut stream, mut far) = UnixStream::pair().unwrap();
-    let first = timeout(with_timeout(10 * MS, || stream.read(&mut [0])));
-    assert_eq!(timeout(stream.read(&mut [0])), first);
-    assert_eq!(far.read(&mut [0]).unwrap(), 0);
-}
-
-#[test]
-fn a_unix_connect_waits_for_room_in_the_backlog_until_the_deadline() {
-    let path = std::env::temp_dir().join(format!("hardstop-{}.sock", std::process::id()));
-    let listener = Socket::new(Domain::UNIX, Type::STREAM, None).unwrap();
-    listener.bind(&SockAddr::unix(&path).unwrap()).unwrap();
-    listener.listen(0).unwrap();
-    let first = UnixStream::connect(&path).unwrap();
-    assert_eq!(
-        first.peer_addr().unwrap().as_pathname(),
-        Some(path.as_path())
-    );
-    timeout(ends_after(20 * MS, || {
-        with_timeout(20 * MS, || UnixStream::connect(&path))
-    }));
-    thread::scope(|threads| {
-        let waiting = threads.spawn(|| UnixStream::connect(&path));
-        listener.accept().unwrap();
-        waiting.join().unwrap().unwrap();
-    });
-    std::fs::remove_file(path).unwrap();
-}
-
-#[test]
-fn a_guard_cuts_a_foreign_socket_and_never_reports_success() {
-    let (mut foreign, far) = connected();
-    let handle = AbortHandle::new(&foreign).unwrap();
-    let swallows_errors = || drop(foreign.read(&mut [0]));
-    let first = timeout(with_timeout(10 * MS, || handle.guard(swallows_errors)));
-    assert_reset(far);
-    assert_eq!(timeout(handle.guard(|| unreachable!())), first);
-}
-
-#[test]
-fn a_guard_that_panics_is_disarmed() {
-    let ((mut foreign, mut far), token) = (connected(), Token::root());
-    let handle = AbortHandle::new(&foreign).unwrap();
-    let panics = AssertUnwindSafe(|| token.run(|| handle.guard(|| panic!("planned"))));
-    assert!(catch_unwind(panics).is_err());
-    token.cancel();
-    foreign.write_all(b"x").unwrap();
-    assert_eq!(far.read(&mut [0]).unwrap(), 1);
-}
-
-#[test]
-fn no_reset_comes_after_a_guard_has_returned() {
-    let listener = net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let open = || {
-        let near = net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        (
-            AbortHandle::new(&near).unwrap(),
-            near,
-            listener.accept().unwrap(),
-        )
-    };
-    let (mut handle, mut near, mut _far) = open();
-    for round in 0..10_000 {
-        let token = Token::root().child_with_timeout(Duration::from_micros(60));
-        let end =
-            token.deadline().unwrap() - Duration::from_nanos(round * 3) + Duration::from_micros(5);
-        let result = token.run(|| handle.guard(|| while Instant::now() < end {}));
-        token.wait();
-        assert_eq!(near.peer_addr().is_ok(), result.is_ok(), "round {round}");
-        if result.is_err() {
-            (handle, near, _far) = open();
-        }
-    }
-}
-
-#[test]
-fn a_handle_needs_a_socket() {
-    let (pipe, _) = io::pipe().unwrap();
-    assert_eq!(
-        AbortHandle::new(&pipe).unwrap_err().raw_os_error(),
-        Some(libc::ENOTSOCK)
     );
 }

@@ -189,3 +189,16 @@ pub fn logged(text: &str) -> Vec<String> {
         .cloned()
         .collect()
 }
+
+/// Whether streams work as they do on systems other than Linux, where a cut connection is reset only
+/// when it is closed.
+pub fn uses_portable_sockets() -> bool {
+    let is_chosen = env::var("HARDSTOP_PORTABLE_SOCKETS").is_ok_and(|value| value == "1");
+    is_chosen || !cfg!(target_os = "linux")
+}
+
+/// gVisor always gives this date for its kernel.
+pub fn is_gvisor() -> bool {
+    let version = std::fs::read_to_string("/proc/version");
+    version.is_ok_and(|version| version.contains("Sun Jan 10 15:06:54 PST 2016"))
+}
