@@ -94,17 +94,10 @@ pub(crate) fn check_view() -> io::Result<()> {
 }
 
 /// The child processes that `thread` started, or inherited from a thread that has exited.
-pub(crate) fn children(thread: ThreadId) -> io::Result<Vec<i32>> {
+pub(crate) fn started_by(thread: ThreadId) -> io::Result<Vec<i32>> {
     let list = read(thread, "children")?;
     let pids = list.split_whitespace().filter_map(|pid| pid.parse().ok());
     Ok(pids.collect())
-}
-
-/// Every thread of this process.
-pub(crate) fn all_threads() -> io::Result<Vec<ThreadId>> {
-    let entries = fs::read_dir("/proc/self/task")?.flatten();
-    let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    Ok(ids.map(ThreadId).collect())
 }
 
 fn path(thread: ThreadId, name: &str) -> String {

@@ -1,16 +1,16 @@
 //! Finds the child process that a thread waits for, by `wait` or through a pipe.
 
-use std::collections::HashMap;
-use std::{fs, iter};
+use std::cell::OnceCell;
+use std::fs;
 
-use rustix::process::{Pid, getpgid, getpgrp};
+use rustix::process::{Pid, getpgrp, test_kill_process};
 
 use super::rules::{list, printable};
 use crate::process::kill_tree_of;
-use crate::sys::processes::{self, Identity, Process};
+use crate::sys::processes::{self, Identity, Process, own_pid};
 use crate::sys::threads::ThreadId;
 use crate::sys::threads::descriptors::Pipe;
-use crate::sys::threads::snapshot::{all_threads, children};
+use crate::sys::threads::snapshot::started_by;
 use crate::sys::threads::syscalls::Children;
 
 /// One thing that a thread waits on, and that may lead to children.
@@ -29,35 +29,42 @@ pub(super) enum Found {
     Several(Vec<Identity>),
 }
 
-/// The running child of this process that has that pid.
-pub(super) fn child(pid: i32) -> Option<Identity> {
-    let process = processes::find(pid).filter(|it| is_child(it) && !it.has_exited)?;
-    Some(process.identity)
+/// The link to one process, which leads nowhere unless that is a running child of ours.
+pub(super) fn to_child(pid: i32) -> Link {
+    let child = processes::find(pid).filter(is_running_child);
+    Link::Children(child.iter().map(|child| child.identity).collect())
 }
 
 /// The children that a `wait` call of `thread` can be meant for.
 pub(super) fn awaited(thread: ThreadId, accepted: Children) -> Vec<Link> {
     let own_group = getpgrp().as_raw_pid();
     let group = match accepted {
-        Children::One(pid) => return vec![Link::Children(child(pid).into_iter().collect())],
+        Children::One(pid) => return vec![to_child(pid)],
         Children::Any => None,
         Children::Group(0) => Some(own_group),
         Children::Group(group) => Some(group),
     };
-    let is_accepted = |&pid: &i32| group.is_none() || group_of(pid) == group;
+    let is_accepted =
+        |it: &Process| is_running_child(it) && group.is_none_or(|group| it.group == group);
     if group.is_some_and(|group| group != own_group) {
         // A group of its own is one job, whichever thread started it.
-        let members = all_children().into_iter().filter(is_accepted);
-        return vec![Link::Children(members.filter_map(child).collect())];
+        let members = children_of(own_pid()).into_iter().filter(is_accepted);
+        return vec![Link::Children(members.map(|it| it.identity).collect())];
     }
     // The call would take another thread's child too, but that child is not this work's.
-    let started_here = children(thread).unwrap_or_default().into_iter();
-    let candidates = started_here.filter(is_accepted).filter_map(child);
-    candidates.map(|it| Link::Children(vec![it])).collect()
+    let started_here = started_by(thread).unwrap_or_default().into_iter();
+    let candidates = started_here.filter_map(processes::find).filter(is_accepted);
+    candidates
+        .map(|it| Link::Children(vec![it.identity]))
+        .collect()
+}
+
+fn is_running_child(process: &Process) -> bool {
+    process.parent == own_pid() && !process.has_exited
 }
 
 pub(super) fn behind(links: &[Link]) -> Found {
-    let mut search = PipeSearch::default();
+    let search = PipeSearch::default();
     let follow = |link: &Link| match link {
         Link::Children(children) => children.clone(),
         Link::Pipe(pipe) => search.holders(*pipe),
@@ -88,83 +95,85 @@ impl Found {
         }
     }
 
-    /// Kills the trees of the awaited processes, and says whether there were any.
+    /// Kills the trees of the awaited processes, and says whether any was ours to kill.
     pub(super) fn kill(self) -> bool {
-        let Found::Awaited(processes) = self else {
+        let Found::Awaited(mut processes) = self else {
             return false;
         };
-        for process in processes {
+        // One that has become another user, as under `sudo`, is out of reach.
+        let may_signal = |pid| test_kill_process(pid).is_ok();
+        processes.retain(|process| Pid::from_raw(process.pid).is_some_and(may_signal));
+        for &process in &processes {
             kill_tree_of(process);
         }
-        true
+        !processes.is_empty()
     }
 }
 
-/// Reads each list of processes at most once, however many pipes a set holds.
+/// Looks for the holders of pipes, from the nearest processes outwards. Each list is read only if it
+/// is needed, and only once however many pipes a set has.
 #[derive(Default)]
 struct PipeSearch {
-    children: Option<Vec<i32>>,
-    descendants: Option<Vec<Identity>>,
+    children: OnceCell<Vec<Process>>,
+    descendants: OnceCell<Vec<Process>>,
+    possible_orphans: OnceCell<Vec<Process>>,
 }
 
 impl PipeSearch {
-    fn holders(&mut self, pipe: Pipe) -> Vec<Identity> {
-        let children = self.children.get_or_insert_with(all_children);
-        let holders = children.iter().filter_map(|&pid| {
-            // The identity comes first, so that it cannot be that of a later owner of the pid.
-            child(pid).filter(|_| pipe.leads_to(pid))
-        });
-        let holders: Vec<Identity> = holders.collect();
-        if !holders.is_empty() || children.is_empty() {
-            return holders;
-        }
-        // The child has exited, or has left the pipe to a process that it started.
-        let descendants = self.descendants.get_or_insert_with(possible_descendants);
-        let holders = descendants.iter().filter(|it| pipe.leads_to(it.pid));
-        holders.copied().collect()
+    fn holders(&self, pipe: Pipe) -> Vec<Identity> {
+        let among = |processes: &[Process]| {
+            let identities = processes.iter().map(|process| process.identity);
+            let holders: Vec<_> = identities.filter(|it| pipe.leads_to(it.pid)).collect();
+            (!holders.is_empty()).then_some(holders)
+        };
+        let children = self.children.get_or_init(|| children_of(own_pid()));
+        let descendants = || self.descendants.get_or_init(|| descendants(children));
+        let orphans = || {
+            self.possible_orphans
+                .get_or_init(|| possible_orphans(children))
+        };
+        among(children)
+            .or_else(|| among(descendants()))
+            .or_else(|| among(orphans()))
+            .unwrap_or_default()
     }
 }
 
-/// Our descendants, and every process that one of our exited children could have left behind.
+/// With those that have exited and have yet to be reaped.
+fn children_of(parent: i32) -> Vec<Process> {
+    let mut children = match processes::children(parent) {
+        Some(pids) => pids.into_iter().filter_map(processes::find).collect(),
+        None => processes::all(),
+    };
+    children.retain(|process| process.parent == parent);
+    // A thread that exits hands its children to another, so one may have been listed twice.
+    children.sort_by_key(|process| process.identity.pid);
+    children.dedup_by_key(|process| process.identity.pid);
+    children
+}
+
+fn descendants(children: &[Process]) -> Vec<Process> {
+    let (mut unvisited, mut found) = (children.to_vec(), Vec::new());
+    while let Some(parent) = unvisited.pop() {
+        let children = children_of(parent.identity.pid);
+        unvisited.extend(&children);
+        found.extend(children);
+    }
+    found
+}
+
+/// Every process that one of our exited children could have left behind.
 ///
 /// An orphan has lost the parent that would show whose it is. But if it is no older than a child of
 /// ours that has yet to be reaped, and its output is our pipe, it is taken to have come from there.
-fn possible_descendants() -> Vec<Identity> {
-    let table = processes::all();
-    let parents: HashMap<i32, i32> = table
-        .iter()
-        .map(|it| (it.identity.pid, it.parent))
-        .collect();
-    let is_descendant = |process: &Process| {
-        let ancestors = iter::successors(Some(process.parent), |pid| parents.get(pid).copied());
-        // The table was not read at one moment, so a reused pid could make a circle.
-        ancestors.take(table.len()).any(|pid| pid == own_pid())
+fn possible_orphans(children: &[Process]) -> Vec<Process> {
+    let exited = children.iter().filter(|child| child.has_exited);
+    let Some(earliest) = exited.map(|child| child.identity.started).min() else {
+        return Vec::new();
     };
-    let exited_children = table.iter().filter(|it| is_child(it) && it.has_exited);
-    let earliest_start = exited_children.map(|it| it.identity.started).min();
-    let may_be_orphan = |process: &Process| {
-        earliest_start.is_some_and(|earliest| process.identity.started >= earliest)
-    };
-    let running = table
-        .iter()
-        .filter(|it| !it.has_exited && it.identity.pid != own_pid());
-    let candidates = running.filter(|it| may_be_orphan(it) || is_descendant(it));
-    candidates.map(|process| process.identity).collect()
-}
-
-/// The pids of our children, with those that have exited and have yet to be reaped.
-fn all_children() -> Vec<i32> {
-    if children(ThreadId::current()).is_err() {
-        // The kernel was built without these lists.
-        let children = processes::all().into_iter().filter(is_child);
-        return children.map(|child| child.identity.pid).collect();
-    }
-    let threads = all_threads().unwrap_or_default().into_iter();
-    let mut pids: Vec<i32> = threads.flat_map(children).flatten().collect();
-    // A thread that exits hands its children to another, so one may have been listed twice.
-    pids.sort_unstable();
-    pids.dedup();
-    pids
+    let mut table = processes::all();
+    table.retain(|it| it.identity.started >= earliest && it.identity.pid != own_pid());
+    table
 }
 
 fn name(process: &Identity) -> String {
@@ -173,16 +182,4 @@ fn name(process: &Identity) -> String {
         Ok(program) => format!("{pid} ({})", printable(program.trim_ascii_end())),
         Err(_) => pid.to_string(),
     }
-}
-
-fn group_of(pid: i32) -> Option<i32> {
-    Some(getpgid(Some(Pid::from_raw(pid)?)).ok()?.as_raw_pid())
-}
-
-fn is_child(process: &Process) -> bool {
-    process.parent == own_pid()
-}
-
-fn own_pid() -> i32 {
-    std::process::id().cast_signed()
 }

@@ -31,7 +31,7 @@ pub(super) fn judge(snapshot: &Snapshot) -> io::Result<Verdict> {
             let links = children::awaited(snapshot.thread(), accepted);
             return Ok(Verdict {
                 target: Target::Children(links),
-                description: "any child process".to_owned(),
+                description: "a child process".to_owned(),
             });
         }
         // Such a `connect` sleeps on the listener's queue, so nothing done to our socket wakes it.
@@ -94,7 +94,7 @@ fn spare(description: String) -> Verdict {
 fn link(descriptor: &Descriptor) -> Option<Link> {
     match *descriptor {
         Descriptor::Pipe(pipe) => Some(Link::Pipe(pipe)),
-        Descriptor::Process(pid) => children::child(pid).map(|child| Link::Children(vec![child])),
+        Descriptor::Process(pid) => Some(children::to_child(pid)),
         _ => None,
     }
 }
