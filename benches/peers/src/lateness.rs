@@ -22,9 +22,9 @@ pub(crate) const GROUPS: &[Group] = &[
     ("late-cascade", cascade),
 ];
 
-const BUDGET: Duration = Duration::from_millis(10);
+pub(crate) const BUDGET: Duration = Duration::from_millis(10);
 
-fn median_lateness(wait: impl Fn(std::net::TcpStream) -> Instant) -> f64 {
+pub(crate) fn median_lateness(wait: impl Fn(std::net::TcpStream) -> Instant) -> f64 {
     let sample = |_| {
         let (near, _far) = connected();
         // Off the beat of any timer tick.
@@ -40,6 +40,17 @@ fn median_lateness(wait: impl Fn(std::net::TcpStream) -> Instant) -> f64 {
     median((0..15).map(sample).collect())
 }
 
+pub(crate) fn poll_lateness() -> f64 {
+    median_lateness(|stream| {
+        let (deadline, timeout) = (Instant::now() + BUDGET, BUDGET.try_into().unwrap());
+        assert_eq!(
+            poll(&mut [PollFd::new(&stream, PollFlags::IN)], Some(&timeout)),
+            Ok(0)
+        );
+        deadline
+    })
+}
+
 fn blocked_read() {
     let ours = || {
         median_lateness(|stream| {
@@ -49,29 +60,19 @@ fn blocked_read() {
             deadline
         })
     };
-    let peer = || {
-        median_lateness(|stream| {
-            let (deadline, timeout) = (Instant::now() + BUDGET, BUDGET.try_into().unwrap());
-            assert_eq!(
-                poll(&mut [PollFd::new(&stream, PollFlags::IN)], Some(&timeout)),
-                Ok(0)
-            );
-            deadline
-        })
-    };
     let row = metric(
         "Lateness of a blocked read, median",
         "µs",
         Target::Within(1.8),
     );
-    compare(row, "`poll()`", 9, ours, peer);
+    compare(row, "`poll()`", 9, ours, poll_lateness);
 
     let row = metric(
         "Lateness of a blocked read among 16 busy threads, median",
         "µs",
         Target::None,
     );
-    among_busy_threads(16, || compare(row, "`poll()`", 5, ours, peer));
+    among_busy_threads(16, || compare(row, "`poll()`", 5, ours, poll_lateness));
 }
 
 /// Notes when it was woken.

@@ -6,6 +6,7 @@ mod blocking;
 mod chart;
 mod children;
 mod fetch;
+mod interrupt;
 mod lateness;
 mod locks;
 mod measure;
@@ -32,6 +33,7 @@ fn groups() -> Vec<Group> {
         locks::GROUPS,
         streams::GROUPS,
         lateness::GROUPS,
+        interrupt::GROUPS,
         pool::GROUPS,
         blocking::GROUPS,
         children::GROUPS,
