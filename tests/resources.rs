@@ -179,3 +179,72 @@ fn stats_count_each_stop_once() {
         assert!(stats().mean_lateness <= stats().max_lateness);
     });
 }
+
+#[test]
+fn a_call_that_could_block_allocates_nothing_but_its_hook() {
+    let (near, _far) = connected();
+    let (handle, token) = (
+        hardstop::net::AbortHandle::new(&near).unwrap(),
+        Token::root(),
+    );
+    let request = || {
+        with_timeout(HOUR, || {
+            hardstop::interrupt(|| ()).unwrap();
+            handle.guard(|| ()).unwrap();
+            hardstop::interrupt_with(|| (), || ()).unwrap();
+        });
+    };
+    token.run(request);
+    let before = ALLOCATIONS.get();
+    for _ in 0..500 {
+        request();
+        token.run(request);
+    }
+    assert_eq!(ALLOCATIONS.get() - before, 1000);
+}
+
+/// Makes 20,000 generations of tokens, and keeps only the last few.
+#[track_caller]
+fn assert_chain_stays_short(next: impl Fn(&Token, &Token, u32) -> Token) {
+    for kept in [1, 30] {
+        let root = Token::root();
+        let mut recent = std::collections::VecDeque::from([root.child()]);
+        let before = BYTES.get();
+        for generation in 0..20_000 {
+            recent.push_front(next(&root, &recent[0], generation));
+            recent.truncate(kept);
+        }
+        let grown = BYTES.get() - before;
+        assert!(grown < 200 << 10, "{grown} bytes, keeping {kept}");
+        assert_eq!(recent[0].check(), Ok(()));
+        root.cancel_with("the root");
+        assert_eq!(cancelled(recent[0].check()).unwrap(), "the root");
+    }
+}
+
+#[test]
+fn a_chain_of_scopes_costs_memory_only_for_the_links_that_can_still_stop_it() {
+    assert_chain_stays_short(|_, last, _| last.child());
+    assert_chain_stays_short(|_, last, _| last.child_with_timeout(HOUR));
+    assert_chain_stays_short(|_, last, n| last.child_with_timeout(24 * HOUR - n * SECOND));
+    assert_chain_stays_short(|_, last, _| last.run(|| with_timeout(HOUR, Token::inherit)));
+    assert_chain_stays_short(|root, last, _| last.run(|| root.run(Token::inherit)));
+    assert_chain_stays_short(|root, last, _| root.run(|| last.run(Token::inherit)));
+    assert_chain_stays_short(|_, last, _| last.run(|| Token::root().run(Token::inherit)));
+    assert_chain_stays_short(|_, last, _| last.run(|| last.child().child().run(Token::inherit)));
+    assert_chain_stays_short(|_, last, _| {
+        hardstop::Lease::new(Duration::MAX)
+            .token()
+            .run(|| last.run(Token::inherit))
+    });
+}
+
+#[test]
+fn a_chain_of_stopped_scopes_costs_no_memory() {
+    let mut token = Token::root();
+    token.cancel();
+    let before = BYTES.get();
+    (0..20_000).for_each(|_| token = token.child());
+    assert!(BYTES.get() - before < 8 << 10);
+    cancelled(token.check());
+}

@@ -312,3 +312,33 @@ fn a_cancel_reason_cannot_break_a_log_line() {
     assert_eq!(token.wait().to_string(), r"cancelled: it's\nforged");
     assert_eq!(cancelled(token.check()).unwrap(), "it's\nforged");
 }
+
+#[test]
+fn a_stop_is_found_behind_wrappers_that_pass_on_only_its_source() {
+    #[derive(Debug, thiserror::Error)]
+    enum Wrapper {
+        #[error(transparent)]
+        Ours(Error),
+        #[error(transparent)]
+        Io(io::Error),
+        #[error(transparent)]
+        Shared(std::sync::Arc<dyn std::error::Error + Send + Sync>),
+        #[error(transparent)]
+        Any(anyhow::Error),
+    }
+
+    let stop = with_timeout(Duration::ZERO, check).unwrap_err();
+    let io = || io::Error::from(stop.clone());
+    for wrapper in [
+        Wrapper::Ours(stop.clone()),
+        Wrapper::Io(io()),
+        Wrapper::Io(io::Error::other(Wrapper::Io(io()))),
+        Wrapper::Shared(std::sync::Arc::new(io())),
+        Wrapper::Any(stop.clone().into()),
+    ] {
+        assert_eq!(Error::find(&wrapper), Some(&stop), "{wrapper:?}");
+        let report = format!("{:#}", anyhow::Error::from(wrapper));
+        assert_eq!(report, format!("{stop}: stopped by hardstop"));
+    }
+    assert_eq!(Error::find(&Box::new(stop.clone())), Some(&stop));
+}

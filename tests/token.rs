@@ -262,3 +262,24 @@ fn a_cancel_in_the_tick_that_fires_has_one_outcome_and_is_counted_once() {
         assert_eq!((stats.timeouts, stats.cancels), (timeouts, cancels));
     });
 }
+
+#[test]
+fn links_that_can_still_stop_a_long_chain_are_kept() {
+    let extend = |token: &Token| (0..200).fold(token.clone(), |token, _| token.child());
+    let clock = hardstop::testing::Clock::new();
+    let start = extend(&clock.run(Token::root));
+
+    let held = start.child();
+    let below_held = extend(&held);
+    let below_deadline = extend(&start.child_with_timeout(HOUR));
+    let below_lease = extend(start.run(|| hardstop::Lease::new(2 * HOUR)).token());
+
+    held.cancel();
+    cancelled(below_held.check());
+    clock.advance(HOUR);
+    assert_eq!(timeout(below_deadline.check()).budget(), HOUR);
+    assert_eq!(below_lease.check(), Ok(()));
+    clock.advance(HOUR);
+    assert!(timeout(below_lease.check()).is_idle());
+    assert_eq!(start.check(), Ok(()));
+}

@@ -1,6 +1,8 @@
 //! Renewing a lease, against its timer and against other renewals.
 
-use super::{MS, advance, explore, reach, spawn, spawn_with, until_stopped, word, words};
+use super::{
+    MS, advance, explore, reach, reach_within, spawn, spawn_with, until_stopped, word, words,
+};
 use crate::testing::Clock;
 use crate::{Error, Lease};
 
@@ -35,7 +37,7 @@ fn a_lease_that_was_renewed_as_its_timer_fired_still_expires() {
 
 #[test]
 fn two_late_renewals_both_fail() {
-    explore(|| {
+    reach_within(2, [()], || {
         let lease = Lease::new(MS);
         advance(2 * MS);
         let other = spawn_with(&lease, |lease| lease.renew());

@@ -14,17 +14,42 @@ use hardstop::{Error, Timeout};
 pub const MS: Duration = Duration::from_millis(1);
 pub const SECOND: Duration = Duration::from_secs(1);
 pub const HOUR: Duration = Duration::from_secs(3600);
-/// How late something may be before a test calls it lost. Speed is for the benchmarks.
+/// How late a stop may be on a busy machine. Speed is for the benchmarks.
+pub const LATENESS: Duration = Duration::from_secs(2);
+/// How long a test waits for something before it calls it lost.
 pub const PATIENCE: Duration = Duration::from_secs(10);
 
-/// Runs `work`, and asserts that it took at least `budget` and did not hang.
+/// Runs `work`, and asserts that it took at least `budget` and not much longer.
 #[track_caller]
 pub fn ends_after<T>(budget: Duration, work: impl FnOnce() -> T) -> T {
-    let start = Instant::now();
-    let value = work();
-    let took = start.elapsed();
+    let (value, took) = unless_hung(budget + PATIENCE, || {
+        let start = Instant::now();
+        (work(), start.elapsed())
+    });
     assert!(took >= budget, "early: {took:?} of {budget:?}");
-    assert!(took < budget + PATIENCE, "late: {took:?} of {budget:?}");
+    assert!(took < budget + LATENESS, "late: {took:?} of {budget:?}");
+    value
+}
+
+/// Runs `work`, and ends the process with a failure if it has not returned within `limit`.
+#[track_caller]
+pub fn unless_hung<T>(limit: Duration, work: impl FnOnce() -> T) -> T {
+    let (returned, has_returned) = std::sync::mpsc::channel::<()>();
+    let location = std::panic::Location::caller();
+    let guard = thread::Builder::new().spawn(move || {
+        if has_returned.recv_timeout(limit) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
+            // The harness would lose what `eprintln!` prints.
+            let message = format!("the call at {location} hung for {limit:?}\n");
+            let _ = io::Write::write_all(&mut io::stderr(), message.as_bytes());
+            std::process::abort();
+        }
+    });
+    let value = work();
+    drop(returned);
+    // Some tests run where the system refuses threads.
+    if let Ok(guard) = guard {
+        guard.join().unwrap();
+    }
     value
 }
 
@@ -133,7 +158,7 @@ pub fn in_own_process(body: impl FnOnce()) {
         status,
         stdout,
         stderr,
-    } = command.output().unwrap();
+    } = unless_hung(12 * PATIENCE, || command.output()).unwrap();
     let report = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();
     assert!(
         status.success() && report.contains(" 1 passed"),

@@ -1,0 +1,118 @@
+//! A forked child has working scopes of its own, and leaves its parent's calls alone.
+
+#![cfg(target_os = "linux")]
+#![allow(unsafe_code)]
+
+mod support;
+
+use std::io::{Read, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc;
+use std::thread;
+
+use hardstop::net::TcpStream;
+use hardstop::{Error, Lease, Token, call, check, interrupt, interrupt_with, sleep, with_timeout};
+use support::*;
+
+/// Runs `body` in a forked child, and asserts that it neither panics nor hangs there.
+#[track_caller]
+fn in_forked_child(body: impl FnOnce()) {
+    // SAFETY: the child runs only `body`, and leaves by `_exit`. No call takes a pointer but
+    // `waitpid`, which writes one int.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::alarm(PATIENCE.as_secs() as u32);
+            libc::_exit(catch_unwind(AssertUnwindSafe(body)).is_err().into());
+        }
+        let mut status = -1;
+        assert_eq!(libc::waitpid(child, &raw mut status, 0), child);
+        assert_eq!(status, 0, "the child failed");
+    }
+}
+
+/// Never reads the clock, so only a watchdog can end it.
+fn spin_until(stopped: impl Fn() -> Result<(), Error>) -> Result<(), Error> {
+    loop {
+        stopped()?;
+        thread::yield_now();
+    }
+}
+
+fn every_kind_of_stop_works() {
+    timeout(with_timeout(MS, || spin_until(check)));
+    let token = Token::root().child_with_timeout(MS);
+    timeout(spin_until(|| token.check()));
+    assert_eq!(call(HOUR, || 7), Ok(7));
+    let (wake, woken) = mpsc::channel();
+    let hooked = || interrupt_with(move || _ = wake.send(()), || woken.recv());
+    timeout(with_timeout(MS, hooked));
+    let (mut near, _far) = connected();
+    timeout(with_timeout(MS, || interrupt(|| near.read(&mut [0]))));
+}
+
+#[test]
+fn new_scopes_work_in_a_child_and_in_its_child() {
+    in_own_process(|| {
+        every_kind_of_stop_works();
+        in_forked_child(|| {
+            every_kind_of_stop_works();
+            in_forked_child(every_kind_of_stop_works);
+        });
+        every_kind_of_stop_works();
+    });
+}
+
+#[test]
+fn inherited_deadlines_fire_in_the_child() {
+    in_own_process(|| {
+        let leaf = Token::root().child_with_timeout(200 * MS).child().child();
+        in_forked_child(|| drop(timeout(spin_until(|| leaf.check()))));
+        let lease = Lease::new(200 * MS);
+        in_forked_child(|| drop(timeout(lease.token().run(|| sleep(HOUR)))));
+        with_timeout(200 * MS, || {
+            in_forked_child(|| drop(timeout(spin_until(check))))
+        });
+        Token::root().child_with_timeout(200 * MS).run(|| {
+            (0..100).for_each(|_| drop(check()));
+            in_forked_child(|| drop(timeout(spin_until(check))));
+        });
+    });
+}
+
+#[test]
+fn a_cancel_in_the_child_does_not_reset_a_read_in_the_parent() {
+    in_own_process(|| {
+        let ((near, mut far), token) = (connected(), Token::root());
+        let mut near = TcpStream::from_std(near).unwrap();
+        thread::scope(|threads| {
+            let reader = threads.spawn(|| token.run(|| near.read(&mut [0])));
+            thread::sleep(100 * MS);
+            in_forked_child(|| token.cancel());
+            far.write_all(b"x").unwrap();
+            assert_eq!(reader.join().unwrap().unwrap(), 1);
+        });
+    });
+}
+
+#[test]
+fn a_child_that_is_forked_among_busy_threads_has_working_scopes() {
+    in_own_process(|| {
+        let is_over = AtomicBool::new(false);
+        thread::scope(|threads| {
+            for _ in 0..2 {
+                threads.spawn(|| {
+                    while !is_over.load(Relaxed) {
+                        drop(Token::root().child_with_timeout(MS / 10));
+                        let _ = call(MS / 20, || sleep(HOUR));
+                    }
+                });
+            }
+            let forks = || (0..50).for_each(|_| in_forked_child(every_kind_of_stop_works));
+            let outcome = catch_unwind(forks);
+            is_over.store(true, Relaxed);
+            outcome.unwrap();
+        });
+    });
+}
