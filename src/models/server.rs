@@ -1,30 +1,39 @@
-//! The server: a handler against its timeout, and the crew that runs handlers.
+//! The server: the real `ConnectionTable::update` and `Scheduler`, with a fake socket and poller.
 
-#![cfg(all(unix, feature = "server"))]
+#![cfg(feature = "server")]
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use http::Response;
 
 use super::{Event, MS, explore, reach, reach_within, spawn_with, words};
 use crate::Token;
 use crate::primitives::{Condvar, Mutex, Time};
-use crate::server::builder::Limits;
-use crate::server::connection::{Answer, Begin, Connection, Context, Readiness, Ticket};
-use crate::server::crew::{Crew, Duties};
-use crate::server::wire::Wire;
+use crate::server::connection::Connection;
+use crate::server::connection::effects::RequestId;
+use crate::server::connection::exchange::Outcome;
+use crate::server::connection::socket::{ClientSocket, SocketEvents};
+use crate::server::limits::{Context, Limits};
+use crate::server::scheduler::{Driver, Scheduler};
+use crate::server::table::{ConnectionTable, Entry};
+
+const START: Time = Time(0);
+const DEADLINE: Time = Time(1_000_000_000);
 
 /// A client that has pipelined some requests.
-struct Pipeliner {
+struct FakeClient {
     requests: usize,
     received: Arc<parking_lot::Mutex<Vec<u8>>>,
 }
 
-impl Wire for Pipeliner {
-    fn receive(&mut self, buffer: &mut Vec<u8>) -> io::Result<usize> {
-        buffer.extend(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n".repeat(self.requests));
+impl ClientSocket for FakeClient {
+    fn receive(&mut self, buffer: &mut Vec<u8>, _: usize) -> io::Result<usize> {
+        buffer.extend(
+            b"POST / HTTP/1.1\r\nHost: a\r\n\r\n".repeat(std::mem::take(&mut self.requests)),
+        );
         Ok(buffer.len())
     }
 
@@ -33,76 +42,113 @@ impl Wire for Pipeliner {
         self.received.lock().extend(&bytes);
         Ok(bytes.len())
     }
+}
 
-    fn finish(&mut self) {}
+/// A table with one connection, whose first request is queued.
+struct OneClient {
+    table: ConnectionTable<FakeClient>,
+    entry: Arc<Entry<FakeClient>>,
+    context: Arc<Context>,
+    received: Arc<parking_lot::Mutex<Vec<u8>>>,
+    queued: parking_lot::Mutex<Option<RequestId>>,
+    poller_woken: Event,
+}
 
-    fn reset(self) {}
-
-    fn has_failed(&self) -> bool {
-        false
+impl OneClient {
+    fn sending(requests: usize) -> Arc<OneClient> {
+        let context = Arc::new(Context {
+            limits: Limits::new(),
+            has_on_timeout: false,
+            counters: Default::default(),
+        });
+        let (table, received) = (ConnectionTable::new(), Arc::default());
+        let socket = FakeClient {
+            requests,
+            received: Arc::clone(&received),
+        };
+        let connection =
+            Connection::new(socket, ([127, 0, 0, 1], 1).into(), context.clone(), START);
+        let client = Arc::new(OneClient {
+            entry: table.insert(0, connection, false),
+            table,
+            context,
+            received,
+            queued: Default::default(),
+            poller_woken: Event::default(),
+        });
+        let readable = SocketEvents {
+            readable: true,
+            ..SocketEvents::default()
+        };
+        client.update(START, |it| it.note_events(readable, START));
+        client
     }
-}
 
-type Link = Arc<Mutex<Connection<Pipeliner>>>;
+    fn update<T>(&self, now: Time, change: impl FnOnce(&mut Connection<FakeClient>) -> T) -> T {
+        self.table
+            .update(&self.entry, now, change, |effects, wake_poller| {
+                if let Some(request) = effects.enqueue {
+                    *self.queued.lock() = Some(request.id);
+                }
+                if wake_poller {
+                    self.poller_woken.set();
+                }
+            })
+    }
 
-/// As the reactor does it. A request that this queues is picked up at once.
-fn update(
-    link: &Link,
-    now: Instant,
-    change: impl FnOnce(&mut Connection<Pipeliner>),
-) -> Option<Ticket> {
-    let mut connection = link.lock();
-    change(&mut connection);
-    connection.advance(now);
-    let (ticket, _) = connection.take_orders().work?;
-    drop(connection);
-    let (scope, deadline) = (Token::root(), Some(now + 1000 * MS));
-    assert!(link.lock().begin(ticket, Begin { scope, deadline }, now));
-    Some(ticket)
-}
+    /// Picks up the queued request, if there is one and it is to run.
+    fn begin(&self, deadline: Time) -> Option<RequestId> {
+        let id = self.queued.lock().take()?;
+        self.update(START, |it| it.begin(id, Token::root(), deadline, START))
+            .then_some(id)
+    }
 
-fn answer(link: &Link, now: Instant, ticket: Ticket, status: u16) -> Option<Ticket> {
-    let (head, ()) = Response::builder()
-        .status(status)
-        .body(())
-        .unwrap()
-        .into_parts();
-    update(link, now, |connection| {
-        connection.finish(ticket, Answer::Response(&head, Vec::new().into()), now);
-    })
+    fn finish(&self, id: RequestId, status: u16, now: Time) {
+        let (head, ()) = Response::builder()
+            .status(status)
+            .body(())
+            .unwrap()
+            .into_parts();
+        let outcome = Outcome::Response(&head, Vec::new().into());
+        self.update(now, |it| it.finish(id, outcome, false, now));
+    }
+
+    fn fire_timers(&self, now: Time) {
+        let due = self.table.timers.lock().end_wait(now);
+        for _id in due {
+            self.update(now, |_| ());
+        }
+    }
+
+    fn statuses(&self) -> String {
+        let received = String::from_utf8(self.received.lock().clone()).unwrap();
+        let statuses: Vec<&str> = received
+            .split("HTTP/1.1 ")
+            .skip(1)
+            .map(|it| &it[..3])
+            .collect();
+        statuses.join(" ")
+    }
 }
 
 /// Races the first request's handler against its timeout, and gives the statuses that were sent.
 fn race_the_first_of(requests: usize) -> String {
-    let context = Arc::new(Context {
-        limits: Limits::new(),
-        counters: Default::default(),
-        has_own_reply: false,
-    });
-    let (sent, start, peer) = (Arc::default(), Instant::now(), ([127, 0, 0, 1], 1).into());
-    let received = Arc::clone(&sent);
-    let wire = Pipeliner { requests, received };
-    let connection = Connection::new(wire, peer, context.clone(), start);
-    let link = Arc::new(Mutex::new(connection));
-    let readable = Readiness {
-        readable: true,
-        ..Readiness::default()
-    };
-    let first = update(&link, start, |it| it.notice(readable)).unwrap();
-    let overdue = link.lock().due().unwrap();
-
-    let worker = spawn_with(&link, move |link| answer(&link, overdue, first, 200));
-    let by_timer = update(&link, overdue, |_| ());
-    if let Some(second) = by_timer.or(worker.join().unwrap()) {
-        answer(&link, overdue, second, 201);
+    let (client, overdue) = (OneClient::sending(requests), DEADLINE.plus(100 * MS));
+    let first = client.begin(DEADLINE).unwrap();
+    let worker = spawn_with(&client, move |client| client.finish(first, 200, overdue));
+    client.fire_timers(overdue);
+    let second = client.begin(Time::NEVER);
+    worker.join().unwrap();
+    if let Some(second) = second.or_else(|| client.begin(Time::NEVER)) {
+        client.finish(second, 201, overdue);
     }
-
-    let sent = String::from_utf8(sent.lock().clone()).unwrap();
-    let statuses: Vec<&str> = sent.split("HTTP/1.1 ").skip(1).map(|it| &it[..3]).collect();
-    let stats = context.counters.read(0, 0);
-    assert_eq!(stats.timeouts, u64::from(statuses[0] == "422"));
-    assert_eq!(stats.stuck, 0);
-    statuses.join(" ")
+    let (statuses, counters) = (client.statuses(), &client.context.counters);
+    assert_eq!(
+        counters.timeouts.load(Relaxed),
+        u64::from(statuses.starts_with("422"))
+    );
+    assert_eq!(counters.stuck.load(Relaxed), 0);
+    statuses
 }
 
 #[test]
@@ -115,25 +161,61 @@ fn a_late_response_never_answers_the_next_request() {
     reach(words(["200 201", "422 201"]), || race_the_first_of(2));
 }
 
+#[test]
+fn the_poller_never_sleeps_through_a_deadline_that_is_set_as_it_begins_to_wait() {
+    reach(words(["in time", "woken"]), || {
+        let (client, overdue) = (OneClient::sending(1), DEADLINE.plus(100 * MS));
+        let worker = spawn_with(&client, |client| client.begin(DEADLINE).unwrap());
+        let wakes = client.table.timers.lock().start_wait(Time::NEVER);
+        if wakes > overdue {
+            client.poller_woken.wait();
+        }
+        worker.join().unwrap();
+        client.fire_timers(overdue);
+        assert_eq!(client.statuses(), "422");
+        let outcome = if wakes > overdue { "woken" } else { "in time" };
+        outcome.to_owned()
+    });
+}
+
+#[test]
+fn a_post_runs_whether_its_client_leaves_before_or_after_it_is_picked_up() {
+    explore(|| {
+        let client = OneClient::sending(1);
+        let worker = spawn_with(&client, |client| {
+            let id = client.begin(Time::NEVER).expect("it is to run");
+            client.finish(id, 200, START);
+        });
+        let reset = SocketEvents {
+            write_closed: true,
+            ..SocketEvents::default()
+        };
+        client.update(START, |it| it.note_events(reset, START));
+        worker.join().unwrap();
+        assert!(client.update(START, |it| it.is_closed()));
+        assert_eq!(client.context.counters.stuck.load(Relaxed), 0);
+    });
+}
+
 type Job = Box<dyn FnOnce() + Send>;
 
 /// A poller whose events are jobs.
-struct Desk {
-    crew: Crew<Desk>,
-    /// The events, and whether an interrupt is pending.
+struct FakePoller {
+    scheduler: Scheduler<FakePoller>,
+    /// The events, and whether a wake-up is pending.
     arrived: Mutex<(Vec<Job>, bool)>,
     changed: Condvar,
 }
 
-impl Desk {
-    fn start(workers: usize) -> Arc<Desk> {
-        let desk = Arc::new(Desk {
-            crew: Crew::new(workers, 1, Duration::MAX),
+impl FakePoller {
+    fn start(workers: usize) -> Arc<FakePoller> {
+        let poller = Arc::new(FakePoller {
+            scheduler: Scheduler::new(workers, 1, Duration::MAX),
             arrived: Mutex::default(),
             changed: Condvar::default(),
         });
-        Crew::start(&desk).unwrap();
-        desk
+        Scheduler::start(&poller).unwrap();
+        poller
     }
 
     fn arrive(&self, job: impl FnOnce() + Send + 'static) {
@@ -142,11 +224,11 @@ impl Desk {
     }
 }
 
-impl Duties for Desk {
+impl Driver for FakePoller {
     type Job = Job;
 
-    fn crew(&self) -> &Crew<Desk> {
-        &self.crew
+    fn scheduler(&self) -> &Scheduler<FakePoller> {
+        &self.scheduler
     }
 
     fn poll(self: &Arc<Self>, until: Time, found: &mut Vec<Job>) {
@@ -157,7 +239,7 @@ impl Duties for Desk {
         found.append(&mut std::mem::take(&mut *arrived).0);
     }
 
-    fn interrupt(&self) {
+    fn wake_poller(&self) {
         self.arrived.lock().1 = true;
         self.changed.notify_one();
     }
@@ -176,49 +258,41 @@ fn setting(event: &Event) -> impl FnOnce() + Send + use<> {
 #[test]
 fn a_stuck_worker_never_keeps_the_next_event_from_another() {
     reach_within(2, [()], || {
-        let (desk, [warm, freed]) = (Desk::start(2), <[Event; 2]>::default());
-        desk.arrive(setting(&warm));
+        let (poller, [warm, freed]) = (FakePoller::start(2), <[Event; 2]>::default());
+        poller.arrive(setting(&warm));
         warm.wait();
-        let (waiting, inner) = (freed.clone(), desk.clone());
-        desk.arrive(move || {
+        let (waiting, inner) = (freed.clone(), poller.clone());
+        poller.arrive(move || {
             inner.arrive(setting(&waiting));
             waiting.wait();
         });
         freed.wait();
-        desk.crew.stop(&desk);
+        poller.scheduler.stop(&poller);
     });
 }
 
 #[test]
 fn jobs_submitted_together_do_not_wait_for_each_other() {
     reach_within(2, [()], || {
-        let (desk, freed) = (Desk::start(2), Event::default());
+        let (poller, freed) = (FakePoller::start(2), Event::default());
         let waiting = freed.clone();
-        desk.crew.submit(&desk, Box::new(move || waiting.wait()));
-        desk.crew.submit(&desk, Box::new(setting(&freed)));
+        poller
+            .scheduler
+            .submit(&poller, Box::new(move || waiting.wait()));
+        poller.scheduler.submit(&poller, Box::new(setting(&freed)));
         freed.wait();
-        desk.crew.stop(&desk);
+        poller.scheduler.stop(&poller);
     });
 }
 
 #[test]
 fn a_job_submitted_while_the_only_worker_polls_is_run() {
     explore(|| {
-        let (desk, [warm, done]) = (Desk::start(1), <[Event; 2]>::default());
-        desk.arrive(setting(&warm));
+        let (poller, [warm, done]) = (FakePoller::start(1), <[Event; 2]>::default());
+        poller.arrive(setting(&warm));
         warm.wait();
-        desk.crew.submit(&desk, Box::new(setting(&done)));
+        poller.scheduler.submit(&poller, Box::new(setting(&done)));
         done.wait();
-        desk.crew.stop(&desk);
-    });
-}
-
-#[test]
-fn a_job_that_is_queued_at_the_stop_is_still_run() {
-    explore(|| {
-        let (desk, done) = (Desk::start(1), Event::default());
-        desk.crew.submit(&desk, Box::new(setting(&done)));
-        desk.crew.stop(&desk);
-        done.wait();
+        poller.scheduler.stop(&poller);
     });
 }

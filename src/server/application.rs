@@ -1,88 +1,73 @@
-//! The user's functions, and the helpers that keep the user's code off the poller.
+//! The user's functions. Each call here turns a panic into an error.
 
 use std::io::Read;
+use std::panic::Location;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::{Request, Response, request, response};
 
-use super::body::{Bytes, Content};
-use super::builder::Limits;
-use super::contain::caught;
-use super::{Body, BoxError};
-use crate::Pool;
+use super::body::{Body, BoxError, Bytes, Content};
+use crate::panics;
 
-/// Each worker's request can time out at once, so there are as many as workers, or else this many.
-const MIN_REPLY_HELPERS: usize = 16;
-const CHORE_HELPERS: usize = 4;
+pub(super) type Handler =
+    dyn Fn(Request<Vec<u8>>) -> Result<Response<Body>, BoxError> + Send + Sync;
+type Callback<T> = Arc<dyn Fn(&request::Parts) -> T + Send + Sync>;
 
-type Handler = dyn Fn(Request<Vec<u8>>) -> Result<Response<Body>, BoxError> + Send + Sync;
-pub(super) type OnTimeout = dyn Fn(&request::Parts) -> Response<Body> + Send + Sync;
-
-pub(super) struct Application {
-    handler: Box<Handler>,
-    on_timeout: Option<Arc<OnTimeout>>,
-    max_reply: usize,
-    /// Runs `on_timeout`.
-    pub(super) replies: Pool,
-    /// Cancels and logs for the poller, since a waker or a logger may block.
-    pub(super) chores: Pool,
+/// The options that are functions.
+#[derive(Clone, Default)]
+pub(super) struct Callbacks {
+    pub(super) on_timeout: Option<Callback<Response<Body>>>,
+    /// With the line that set it.
+    pub(super) choose_timeout: Option<(Callback<Option<Duration>>, &'static Location<'static>)>,
 }
 
-impl Application {
-    pub(super) fn new(
-        handler: Box<Handler>,
-        on_timeout: Option<Arc<OnTimeout>>,
-        limits: &Limits,
-    ) -> Application {
-        let helpers = |name: &str, threads| {
-            let pool = Pool::builder().name(name).max_threads(threads);
-            let pool = pool.queue(limits.max_connections.max(limits.queue));
-            pool.idle_timeout(limits.worker_idle_timeout).build()
-        };
-        Application {
-            handler,
-            on_timeout,
-            max_reply: limits.max_body,
-            replies: helpers("hardstop-reply", limits.workers.max(MIN_REPLY_HELPERS)),
-            chores: helpers("hardstop-chore", CHORE_HELPERS),
-        }
-    }
-
-    pub(super) fn has_own_reply(&self) -> bool {
-        self.on_timeout.is_some()
-    }
-
-    /// The outer error is a panic.
-    pub(super) fn handle(
-        &self,
-        request: Request<Vec<u8>>,
-    ) -> Result<Result<(response::Parts, Content), BoxError>, BoxError> {
-        caught(|| into_final_parts((self.handler)(request)?))
-    }
-
-    /// A stream is read here and now, since there may be no worker for it.
+impl Callbacks {
+    /// A stream is read here and now, up to `max_length`, so that the reply cannot be held up.
     pub(super) fn timeout_reply(
         &self,
         request: &request::Parts,
+        max_length: usize,
     ) -> Result<(response::Parts, Bytes), BoxError> {
         let on_timeout = self.on_timeout.as_ref().ok_or("there is none")?;
-        caught(|| match into_final_parts(on_timeout(request))? {
+        catch_panic(|| match into_final_parts(on_timeout(request))? {
             (head, Content::Bytes(body)) => Ok((head, body)),
             (head, Content::Reader(reader)) => {
-                let (mut body, limit) = (Vec::new(), (self.max_reply as u64).saturating_add(1));
-                match reader.take(limit).read_to_end(&mut body)? > self.max_reply {
-                    true => Err("its stream is longer than max_body".into()),
-                    false => Ok((head, body.into())),
+                let mut reader = reader.take((max_length as u64).saturating_add(1));
+                let mut body = Vec::new();
+                if reader.read_to_end(&mut body)? > max_length {
+                    return Err("its stream is longer than max_body".into());
                 }
+                Ok((head, body.into()))
             }
-        })?
+        })
     }
+}
+
+pub(super) fn call_handler(
+    handler: &Handler,
+    request: Request<Vec<u8>>,
+) -> Result<(response::Parts, Content), BoxError> {
+    catch_panic(|| into_final_parts(handler(request)?))
 }
 
 fn into_final_parts(response: Response<Body>) -> Result<(response::Parts, Content), BoxError> {
     let (head, Body(content)) = response.into_parts();
-    match head.status.is_informational() {
-        true => Err(format!("{} cannot be the final status of a response", head.status).into()),
-        false => Ok((head, content)),
+    if head.status.is_informational() {
+        return Err(format!("{} cannot be the final status of a response", head.status).into());
     }
+    Ok((head, content))
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("panicked: {0}")]
+pub(super) struct Panicked(String);
+
+pub(super) fn catch_panic<T>(work: impl FnOnce() -> Result<T, BoxError>) -> Result<T, BoxError> {
+    panics::catch(work).map_err(Panicked)?
+}
+
+/// An error may quote the request, so it is logged with escapes.
+pub(super) fn log_error(level: log::Level, what: &str, error: &BoxError) {
+    log::log!(target: "hardstop", level, "{what}: {:?}", error.to_string());
 }

@@ -1,8 +1,11 @@
-//! Response bodies.
+//! What a handler returns.
 
 use std::borrow::Cow;
 use std::fmt;
 use std::io::Read;
+
+/// What a handler may fail with.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The body of a response: bytes in memory, or a stream.
 ///
@@ -14,7 +17,7 @@ use std::io::Read;
 /// ```
 pub struct Body(pub(super) Content);
 
-pub(super) type Bytes = Cow<'static, [u8]>;
+pub(crate) type Bytes = Cow<'static, [u8]>;
 
 pub(super) enum Content {
     Bytes(Bytes),
@@ -29,9 +32,10 @@ impl Body {
 
     /// A body that is sent as it is read, in chunks unless the response has a `Content-Length`.
     ///
-    /// `reader` runs on a worker, in the request's scope, so the deadline covers the whole stream.
-    /// If it fails, panics, outlasts the deadline or does not match the `Content-Length`, the
-    /// connection is reset: no client takes part of a body for the whole.
+    /// `reader` runs in the request's scope, so the deadline covers the whole stream. It takes no
+    /// worker, but one of [`max_streams`](super::ServerBuilder::max_streams). If it fails, panics,
+    /// outlasts the deadline or does not match the `Content-Length`, the connection is reset: no
+    /// client takes part of a body for the whole.
     ///
     /// ```
     /// use hardstop::server::Body;

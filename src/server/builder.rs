@@ -7,78 +7,35 @@ use std::{fmt, io};
 
 use http::{Request, Response, request};
 
-use super::application::{Application, OnTimeout};
-use super::listener::Listener;
+use super::application::Callbacks;
+use super::body::{Body, BoxError};
+use super::handle::Server;
+use super::limits::Limits;
 use super::reactor::Reactor;
-use super::{Body, BoxError, Server};
+use super::tcp;
 use crate::net::ToAddresses;
-
-const MIB: usize = 1 << 20;
-
-/// The options that are plain values.
-#[derive(Clone, Debug)]
-pub(crate) struct Limits {
-    pub(super) processing_timeout: Duration,
-    /// The line that a timeout's error names.
-    pub(super) set_at: &'static Location<'static>,
-    pub(super) grace: Duration,
-    pub(super) workers: usize,
-    pub(super) worker_idle_timeout: Duration,
-    pub(super) queue: usize,
-    pub(super) queue_timeout: Duration,
-    pub(super) max_connections: usize,
-    pub(super) read_timeout: Duration,
-    pub(super) write_timeout: Duration,
-    pub(super) keep_alive_timeout: Duration,
-    pub(super) max_head: usize,
-    pub(super) max_body: usize,
-    max_buffered: Option<usize>,
-}
-
-impl Limits {
-    #[track_caller]
-    pub(crate) fn new() -> Limits {
-        Limits {
-            processing_timeout: Duration::MAX,
-            set_at: Location::caller(),
-            grace: Duration::from_millis(25),
-            workers: 256,
-            worker_idle_timeout: Duration::from_secs(5),
-            queue: 4096,
-            queue_timeout: Duration::from_secs(30),
-            max_connections: 16_384,
-            read_timeout: Duration::from_secs(30),
-            write_timeout: Duration::from_secs(30),
-            keep_alive_timeout: Duration::from_secs(75),
-            max_head: 64 << 10,
-            max_body: 16 * MIB,
-            max_buffered: None,
-        }
-    }
-
-    pub(super) fn max_buffered(&self) -> usize {
-        let default = || self.max_body.saturating_mul(2).max(1024 * MIB);
-        self.max_buffered.unwrap_or_else(default)
-    }
-}
+use crate::primitives::Generation;
 
 /// Options for a [`Server`]. For every timeout, `Duration::MAX` is never.
 #[derive(Clone)]
 #[must_use]
 pub struct ServerBuilder {
     limits: Limits,
-    on_timeout: Option<Arc<OnTimeout>>,
+    callbacks: Callbacks,
+}
+
+impl Server {
+    /// The default options.
+    #[track_caller]
+    pub fn builder() -> ServerBuilder {
+        ServerBuilder {
+            limits: Limits::new(),
+            callbacks: Callbacks::default(),
+        }
+    }
 }
 
 impl ServerBuilder {
-    #[track_caller]
-    pub(super) fn new() -> ServerBuilder {
-        ServerBuilder {
-            limits: Limits::new(),
-            on_timeout: None,
-        }
-    }
-
     /// How long a request may take, from when a worker picks it up. The default is no limit.
     ///
     /// The `grpc-timeout` and `x-envoy-expected-rq-timeout-ms` headers can shorten it.
@@ -86,6 +43,28 @@ impl ServerBuilder {
     pub fn processing_timeout(mut self, timeout: Duration) -> ServerBuilder {
         self.limits.processing_timeout = timeout;
         self.limits.set_at = Location::caller();
+        self
+    }
+
+    /// Chooses each request's timeout, in place of [`processing_timeout`](Self::processing_timeout).
+    /// `None` is no limit.
+    ///
+    /// `choose` runs on the request's worker, before the clock starts. If it panics, the client
+    /// gets 500.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// let builder = hardstop::server::Server::builder().processing_timeout_for(|request| {
+    ///     (request.uri.path() != "/events").then_some(Duration::from_secs(2))
+    /// });
+    /// ```
+    #[track_caller]
+    pub fn processing_timeout_for(
+        mut self,
+        choose: impl Fn(&request::Parts) -> Option<Duration> + Send + Sync + 'static,
+    ) -> ServerBuilder {
+        self.callbacks.choose_timeout = Some((Arc::new(choose), Location::caller()));
         self
     }
 
@@ -113,7 +92,7 @@ impl ServerBuilder {
         mut self,
         reply: impl Fn(&request::Parts) -> Response<Body> + Send + Sync + 'static,
     ) -> ServerBuilder {
-        self.on_timeout = Some(Arc::new(reply));
+        self.callbacks.on_timeout = Some(Arc::new(reply));
         self
     }
 
@@ -143,6 +122,13 @@ impl ServerBuilder {
         self
     }
 
+    /// The most streamed responses that are read at once, each on a thread that is not a worker.
+    /// Any more get 503. One that waits for its client does not count. The default is 1,024.
+    pub fn max_streams(mut self, streams: usize) -> ServerBuilder {
+        self.limits.max_streams = streams;
+        self
+    }
+
     /// The most connections that are served at once. Any more get 503. The default is 16,384.
     pub fn max_connections(mut self, connections: usize) -> ServerBuilder {
         self.limits.max_connections = connections;
@@ -156,8 +142,8 @@ impl ServerBuilder {
         self
     }
 
-    /// How long a response may wait for its client to make room, before the connection is reset.
-    /// The default is 30 s.
+    /// How long a client may take none of its response, before the connection is reset. The
+    /// default is 30 s.
     pub fn write_timeout(mut self, timeout: Duration) -> ServerBuilder {
         self.limits.write_timeout = timeout;
         self
@@ -169,7 +155,8 @@ impl ServerBuilder {
         self
     }
 
-    /// The most bytes in a request line and its headers. Any more get 431. The default is 64 KiB.
+    /// The most bytes in a request line and its headers. Any more get 431, or 414 if the line
+    /// alone has more. The default is 64 KiB.
     pub fn max_head(mut self, bytes: usize) -> ServerBuilder {
         self.limits.max_head = bytes;
         self
@@ -181,8 +168,8 @@ impl ServerBuilder {
         self
     }
 
-    /// The most bytes of requests and unsent responses that all connections hold together. Past
-    /// it, requests get 503. The default is 1 GiB, or twice `max_body` if that is more.
+    /// The most memory that is allocated for requests and unsent responses, in all. Past it,
+    /// requests get 503. The default is 1 GiB, or twice `max_body` if that is more.
     pub fn max_buffered(mut self, bytes: usize) -> ServerBuilder {
         self.limits.max_buffered = Some(bytes);
         self
@@ -219,17 +206,19 @@ impl ServerBuilder {
         address: impl ToAddresses,
         handler: impl Fn(Request<Vec<u8>>) -> Result<Response<Body>, BoxError> + Send + Sync + 'static,
     ) -> io::Result<Server> {
-        let ServerBuilder { limits, on_timeout } = self;
+        let ServerBuilder { limits, callbacks } = self;
         assert!(limits.workers > 0, "workers must be at least 1");
         assert!(
             limits.max_connections > 0,
             "max_connections must be at least 1"
         );
-        let listener = Listener::bind(address)?;
+        let listener = tcp::listen(address)?;
         let address = listener.local_addr()?;
-        let application = Application::new(Box::new(handler), on_timeout, &limits);
-        let reactor = Reactor::start(listener, limits, application)?;
-        Ok(Server { reactor, address })
+        Ok(Server {
+            started_in: Generation::current(),
+            reactor: Reactor::start(listener, limits, Box::new(handler), callbacks)?,
+            address,
+        })
     }
 }
 

@@ -7,7 +7,7 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Response, StatusCode};
 use serde_core::Serialize;
 
-use super::{Body, BoxError};
+use super::body::{Body, BoxError};
 
 const REST: &str = r#"{"error":{"id":422,"msg":"The request took too long to process.","message":"PROCESSING_TIMEOUT"}}"#;
 const GRAPHQL_ERRORS: &str = r#""errors":[{"message":"PROCESSING_TIMEOUT","extensions":{"classification":"ExecutionAborted"}}]"#;

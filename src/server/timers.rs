@@ -1,51 +1,37 @@
-//! When each connection next needs a look.
-//!
-//! Filing is lazy: a connection that is filed for an earlier time is left there, and filed anew
-//! when that time comes. So a busy connection seldom takes this lock.
+//! When each connection must next be advanced.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+
+use crate::primitives::Time;
 
 #[derive(Default)]
-pub(super) struct Timers {
-    filed: BTreeSet<(Instant, usize)>,
-    /// While the poller waits: until when, if there is a limit.
-    asleep_until: Option<Option<Instant>>,
+pub(crate) struct Timers {
+    /// Each time comes with a connection's id.
+    scheduled: BTreeSet<(Time, usize)>,
+    /// `Some` while the poller waits.
+    poller_wakes: Option<Time>,
 }
 
 impl Timers {
-    /// Moves the entry of `key`. Returns whether the poller must be woken to see it in time.
-    pub(super) fn refile(
-        &mut self,
-        key: usize,
-        from: Option<Instant>,
-        to: Option<Instant>,
-    ) -> bool {
-        if let Some(from) = from {
-            self.filed.remove(&(from, key));
+    /// Moves a connection's timer. Returns whether the poller must be woken to see it in time.
+    pub(crate) fn reschedule(&mut self, id: usize, from: Time, to: Time) -> bool {
+        self.scheduled.remove(&(from, id));
+        if to != Time::NEVER {
+            self.scheduled.insert((to, id));
         }
-        let Some(to) = to else { return false };
-        self.filed.insert((to, key));
-        let oversleeps = |until: &mut Option<Instant>| until.is_none_or(|until| to < until);
-        self.asleep_until.take_if(oversleeps).is_some()
+        self.poller_wakes.take_if(|wakes| to < *wakes).is_some()
     }
 
-    /// When the poller must wake: at the first entry, and no later than `limit`.
-    pub(super) fn go_to_sleep(&mut self, limit: Option<Instant>) -> Option<Instant> {
-        let until = earliest(self.filed.first().map(|&(at, _)| at), limit);
-        self.asleep_until = Some(until);
-        until
+    /// The poller is about to wait. It must wake at the time returned, which is at most `limit`.
+    pub(crate) fn start_wait(&mut self, limit: Time) -> Time {
+        let first = self.scheduled.first().map_or(Time::NEVER, |&(at, _)| at);
+        *self.poller_wakes.insert(first.min(limit))
     }
 
-    /// Takes out the keys that are due.
-    pub(super) fn wake_up(&mut self, now: Instant) -> Vec<usize> {
-        self.asleep_until = None;
-        let due = self.filed.extract_if(..=(now, usize::MAX), |_| true);
-        due.map(|(_, key)| key).collect()
+    /// The poller has woken. Gives the connections that are due, each of which it must update.
+    pub(crate) fn end_wait(&mut self, now: Time) -> Vec<usize> {
+        self.poller_wakes = None;
+        let due = self.scheduled.range(..=(now, usize::MAX));
+        due.map(|&(_, id)| id).collect()
     }
-}
-
-/// `None` is never.
-pub(super) fn earliest(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
-    one.into_iter().chain(other).min()
 }

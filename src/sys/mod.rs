@@ -10,6 +10,8 @@ pub(crate) mod nonblocking;
 pub(crate) mod processes;
 pub(crate) mod queues;
 pub(crate) mod readiness;
+#[cfg(feature = "server")]
+pub(crate) mod receive;
 pub(crate) mod scheduler;
 pub(crate) mod socket;
 pub(crate) mod threads;

@@ -136,6 +136,12 @@ impl Client {
         self.socket().write_all(bytes.as_ref()).unwrap();
     }
 
+    pub(crate) fn send_in_pieces(&mut self, text: &str, size: usize) {
+        for piece in text.as_bytes().chunks(size) {
+            self.send(piece);
+        }
+    }
+
     pub(crate) fn ask(&mut self, path: &str) {
         self.send(format!("GET {path} HTTP/1.1\r\nHost: a\r\n\r\n"));
     }

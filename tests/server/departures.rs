@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
-use hardstop::server::Server;
+use hardstop::server::{Server, ServerBuilder};
 
 use crate::client::*;
 use crate::support::*;
@@ -82,4 +82,90 @@ fn a_waker_that_blocks_does_not_stop_the_server() {
     let reply = Client::sending(&server, hasty).try_reply();
     gate.open();
     assert_eq!(reply.unwrap().status, 422);
+}
+
+/// One worker, which a request for `/stuck` holds at the gate. Each later handler reports its body,
+/// and how its scope stands.
+fn reporting(builder: ServerBuilder) -> (Server, Gate, Client, mpsc::Receiver<Report>) {
+    let (gate, (sender, reports)) = (Gate::default(), mpsc::channel());
+    let held = gate.clone();
+    let server = serve(builder.workers(1), move |request| {
+        if request.uri() == "/stuck" {
+            held.pass();
+        } else {
+            sender.send((request.body().clone(), hardstop::check()))?;
+        }
+        echo(request)
+    });
+    let stuck = Client::asking(&server, "/stuck");
+    eventually(|| gate.arrivals() == 1);
+    (server, gate, stuck, reports)
+}
+
+type Report = (Vec<u8>, Result<(), hardstop::Error>);
+
+fn with_body(method: &str, body: &str) -> String {
+    let length = body.len();
+    format!("{method} / HTTP/1.1\r\nHost: a\r\nContent-Length: {length}\r\n\r\n{body}")
+}
+
+#[test]
+fn a_whole_request_of_an_unsafe_method_reaches_its_handler_though_its_client_left() {
+    let (server, gate, _stuck, reports) = reporting(Server::builder());
+    let methods = ["POST", "PUT", "DELETE", "PATCH"];
+    for (count, method) in (1..).zip(methods) {
+        let client = Client::sending(&server, with_body(method, method));
+        eventually(|| server.stats().requests == count + 1);
+        let socket = socket2::SockRef::from(client.socket());
+        socket
+            .set_linger((count % 2 == 0).then_some(Duration::ZERO))
+            .unwrap();
+        drop(client);
+        eventually(|| server.stats().clients_gone == count);
+    }
+    gate.open();
+    for method in methods {
+        let (body, scope) = reports.recv_timeout(PATIENCE).unwrap();
+        assert_eq!(body, method.as_bytes());
+        assert_eq!(cancelled(scope).as_deref(), Some("the client left"));
+    }
+    eventually(|| {
+        let stats = server.stats();
+        (stats.connections, stats.stuck, stats.buffered) == (1, 0, 0)
+    });
+}
+
+#[test]
+fn such_a_request_outlasts_the_queue_timeout() {
+    let (server, gate, _stuck, reports) = reporting(Server::builder().queue_timeout(2 * SECOND));
+    drop(Client::sending(&server, with_body("POST", "kept")));
+    eventually(|| server.stats().clients_gone == 1);
+    assert_eq!(get(&server, "/").status, 503);
+    gate.open();
+    assert_eq!(reports.recv_timeout(PATIENCE).unwrap().0, b"kept");
+}
+
+#[test]
+fn of_the_requests_that_a_client_pipelined_and_left_the_whole_unsafe_ones_run_in_order() {
+    let (server, gate, _stuck, reports) = reporting(Server::builder());
+    let requests = [
+        ("GET", "a"),
+        ("POST", "b"),
+        ("GET", "c"),
+        ("PUT", "d"),
+        ("POST", "cut"),
+    ];
+    let bytes = requests
+        .map(|(method, body)| with_body(method, body))
+        .concat();
+    drop(Client::sending(&server, &bytes[..bytes.len() - 1]));
+    eventually(|| server.stats().clients_gone == 2);
+    gate.open();
+    eventually(|| server.stats().connections == 1);
+    drop(server);
+    let bodies: Vec<Vec<u8>> = (0..2)
+        .map(|_| reports.recv_timeout(PATIENCE).unwrap().0)
+        .collect();
+    assert_eq!(bodies, [b"b", b"d"]);
+    assert!(reports.recv_timeout(PATIENCE).is_err());
 }

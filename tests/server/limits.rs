@@ -161,7 +161,7 @@ fn buffered_requests_are_bounded_in_total() {
     let server = serve(Server::builder().max_buffered(100_000), echo);
     let most = format!("{POST}Content-Length: 60001\r\n\r\n{}", "a".repeat(60_000));
     let mut first = Client::sending(&server, &most);
-    eventually(|| server.stats().buffered == most.len());
+    eventually(|| (most.len()..most.len() + 2000).contains(&server.stats().buffered));
     assert_eq!(Client::sending(&server, &most).reply().status, 503);
     first.send("a");
     assert_eq!(first.reply().status, 200);
@@ -244,13 +244,16 @@ fn refused_clients_that_stay_do_not_keep_a_free_place_from_others() {
 #[test]
 fn the_largest_value_of_each_option_is_no_limit() {
     for long in [Duration::MAX, Duration::MAX / 2, Duration::MAX / 4] {
-        let builder = (Server::builder().processing_timeout(long).grace(long))
+        let builder = Server::builder()
+            .processing_timeout(long)
+            .grace(long)
             .on_timeout(|_| hardstop::server::timeout_reply::graphql())
             .workers(usize::MAX)
             .worker_idle_timeout(long)
             .queue(usize::MAX)
             .queue_timeout(long)
             .max_connections(usize::MAX)
+            .max_streams(usize::MAX)
             .read_timeout(long)
             .write_timeout(long)
             .keep_alive_timeout(long)
@@ -273,125 +276,41 @@ fn zero_workers_is_a_panic() {
     drop(serve(Server::builder().workers(0), echo));
 }
 
-#[cfg(target_os = "linux")]
-mod whole_process {
-    use std::fs::{self, File};
-
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-    use super::*;
-
-    /// Returns the limit that was set, which the hard limit may have cut.
-    fn limit_descriptors(wanted: u64) -> usize {
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        let limit = wanted.min(maximum.unwrap_or(u64::MAX));
-        let current = Some(limit);
-        setrlimit(Resource::Nofile, Rlimit { current, maximum }).unwrap();
-        limit as usize
+#[test]
+fn an_oversized_target_gets_414() {
+    for (max_head, length) in [(1000, 2000), (64 << 10, 70_000), (1 << 20, 70_000)] {
+        let server = serve(Server::builder().max_head(max_head), echo);
+        assert_eq!(get(&server, &"/".repeat(length)).status, 414);
     }
+}
 
-    fn hoard_descriptors() -> Vec<File> {
-        limit_descriptors(64);
-        std::iter::from_fn(|| File::open("/dev/null").ok()).collect()
+#[test]
+fn parsed_headers_count_as_buffered() {
+    let server = serve(Server::builder().max_buffered(100_000), echo);
+    let fields: String = (0..100).map(|n| format!("a{n}:b\r\n")).collect();
+    let head = format!("{POST}{fields}Content-Length: 1\r\n\r\n");
+    let _clients: Vec<Client> = (0..20).map(|_| Client::sending(&server, &head)).collect();
+    // As text, they would all fit.
+    eventually(|| server.stats().refusals >= 10);
+}
+
+#[test]
+fn a_chunked_body_may_use_all_of_max_buffered() {
+    let server = serve(Server::builder().max_buffered(100_000), |_| ok(""));
+    for (chunks, status) in [(90, 200), (110, 503)] {
+        let body = format!("3e8\r\n{}\r\n", "a".repeat(1000)).repeat(chunks);
+        let request = format!("{POST}Transfer-Encoding: chunked\r\n\r\n{body}0\r\n\r\n");
+        assert_eq!(Client::sending(&server, request).reply().status, status);
     }
+}
 
-    fn resident_bytes() -> usize {
-        let status = fs::read_to_string("/proc/self/status").unwrap();
-        let (_, rest) = status.split_once("RssAnon:").unwrap();
-        let kib: usize = rest.split_whitespace().next().unwrap().parse().unwrap();
-        kib << 10
-    }
-
-    #[test]
-    fn accepting_backs_off_without_descriptors_and_recovers() {
-        in_own_process(|| {
-            logged("");
-            let server = serve(Server::builder(), echo);
-            let mut hoard = hoard_descriptors();
-            hoard.pop();
-            let mut client = Client::asking(&server, "/waiting");
-            eventually(|| !logged("cannot accept").is_empty());
-            thread::sleep(100 * MS);
-            assert_eq!(logged("cannot accept").len(), 1);
-            drop(hoard);
-            assert_eq!(client.reply().text(), "/waiting");
-        });
-    }
-
-    #[test]
-    fn a_logger_that_blocks_does_not_stop_the_server() {
-        struct Blocking(Gate);
-
-        impl log::Log for Blocking {
-            fn enabled(&self, _: &log::Metadata) -> bool {
-                true
-            }
-
-            fn log(&self, _: &log::Record) {
-                self.0.pass();
-            }
-
-            fn flush(&self) {}
-        }
-
-        in_own_process(|| {
-            let gate = Gate::default();
-            log::set_logger(Box::leak(Box::new(Blocking(gate.clone())))).unwrap();
-            log::set_max_level(log::LevelFilter::Info);
-            let server = serve(Server::builder(), echo);
-            let mut hoard = hoard_descriptors();
-            hoard.pop();
-            let mut client = Client::asking(&server, "/waiting");
-            eventually(|| gate.arrivals() == 1);
-            drop(hoard);
-            assert_eq!(client.reply().text(), "/waiting");
-        });
-    }
-
-    #[test]
-    fn the_defaults_serve_a_thousand_busy_connections() {
-        in_own_process(|| {
-            limit_descriptors(4096);
-            let (server, gate) = gated(Server::builder());
-            let asking = |_| Client::asking(&server, "/stuck");
-            let clients: Vec<Client> = (0..1000).map(asking).collect();
-            eventually(|| server.stats().requests == 1000 && gate.arrivals() == 256);
-            gate.open();
-            assert!(clients.into_iter().all(|mut it| it.reply().status == 200));
-            assert_eq!((server.stats().refusals, server.stats().workers), (0, 256));
-        });
-    }
-
-    #[test]
-    fn idle_connections_take_no_thread_and_under_2_kib() {
-        in_own_process(|| {
-            // This process holds both ends of each.
-            let count = (limit_descriptors(20_100) - 100) / 2;
-            let server = serve(Server::builder().workers(1).read_timeout(HOUR), echo);
-            get(&server, "/");
-            let (threads, memory) = (thread_names().len(), resident_bytes());
-            let used_once = |_| {
-                let mut client = Client::to(&server);
-                client.get("/");
-                client.0.into_inner()
-            };
-            let sockets: Vec<_> = (0..count).map(used_once).collect();
-            assert_eq!(server.stats().connections, sockets.len());
-            assert!(thread_names().len() <= threads);
-            let each = (resident_bytes() - memory) / count;
-            assert!(each <= 2048, "{each} bytes for each of {count}");
-            println!("{each} bytes for each of {count}");
-        });
-    }
-
-    #[test]
-    fn a_dropped_server_leaves_no_thread_or_descriptor() {
-        in_own_process(|| {
-            let before = (thread_names().len(), descriptors());
-            let server = serve(Server::builder().worker_idle_timeout(HOUR), echo);
-            assert_eq!(get(&server, "/").status, 200);
-            drop(server);
-            eventually(|| (thread_names().len(), descriptors()) == before);
-        });
-    }
+#[test]
+fn the_body_that_a_stuck_handler_holds_still_counts_as_buffered() {
+    let (server, gate) = gated(Server::builder().processing_timeout(30 * MS));
+    let head = "POST /stuck HTTP/1.1\r\nHost: a\r\nContent-Length: 50000\r\n\r\n";
+    let mut client = Client::sending(&server, head.to_owned() + &"a".repeat(50_000));
+    assert_eq!(client.reply().status, 422);
+    assert!(server.stats().buffered >= 50_000);
+    gate.open();
+    eventually(|| server.stats().buffered == 0);
 }

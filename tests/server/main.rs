@@ -1,6 +1,6 @@
 //! The HTTP server, over loopback.
 
-#![cfg(all(unix, feature = "server"))]
+#![cfg(feature = "server")]
 
 mod budgets;
 mod client;
@@ -12,3 +12,4 @@ mod streams;
 #[path = "../support/mod.rs"]
 mod support;
 mod timeouts;
+mod whole_process;

@@ -36,7 +36,7 @@ fn pipelined_requests_are_answered_in_order_however_they_are_cut() {
     );
     for size in [1, 2, 7, 50, requests.len()] {
         let mut client = Client::to(&server);
-        (requests.as_bytes().chunks(size)).for_each(|piece| client.send(piece));
+        client.send_in_pieces(&requests, size);
         for expected in ["/a", "/abc", "/def", "/z"] {
             assert_eq!(client.reply().text(), expected);
         }
@@ -197,7 +197,7 @@ fn chunk_extensions_leading_zeros_and_trailers_are_skipped() {
     );
     let mut client = Client::to(&server);
     for size in [1, 3, request.len()] {
-        (request.as_bytes().chunks(size)).for_each(|piece| client.send(piece));
+        client.send_in_pieces(&request, size);
         assert_eq!(client.reply().text(), "/abc");
     }
 }
@@ -247,5 +247,111 @@ fn each_form_of_target_is_taken_only_where_it_is_allowed() {
     assert_eq!(ask("GET http://b:1/path").text(), "GET b:1 /path");
     for line in ["GET *", "GET path", "GET b:1", "GET http://user@b/"] {
         assert_eq!(ask(line).status, 400, "{line}");
+    }
+}
+
+#[test]
+fn an_empty_reply_to_head_has_only_the_length_that_it_states() {
+    let server = serve(Server::builder(), |request| match request.uri().path() {
+        "/stated" => Ok(Response::builder()
+            .header("content-length", 7)
+            .body(Body::empty())?),
+        _ => ok(""),
+    });
+    let mut client = Client::to(&server);
+    for (path, length) in [("/", None), ("/stated", Some("7"))] {
+        client.send(format!("HEAD {path} HTTP/1.1\r\nHost: a\r\n\r\n"));
+        let reply = client.head().unwrap();
+        assert_eq!(reply.header("content-length"), length);
+        assert_eq!(reply.header("transfer-encoding"), None);
+    }
+    assert_eq!(client.get("/").header("content-length"), Some("0"));
+}
+
+#[test]
+fn a_205_has_no_body() {
+    let server = serve(Server::builder(), |request| {
+        let body = match request.uri().path() {
+            "/stream" => Body::from_reader(&b"hello"[..]),
+            _ => Body::from("hello"),
+        };
+        Ok(Response::builder().status(205).body(body)?)
+    });
+    let mut client = Client::to(&server);
+    for path in ["/bytes", "/stream", "/bytes"] {
+        let reply = client.get(path);
+        assert_eq!(
+            (reply.status, reply.header("content-length")),
+            (205, Some("0"))
+        );
+    }
+    client.half_close();
+    client.assert_closed();
+}
+
+#[test]
+fn a_host_is_a_name_or_an_address_with_a_numeric_port() {
+    let server = echoing();
+    let status = |target: &str, host: &str| {
+        let request = format!("GET {target} HTTP/1.1\r\nHost: {host}\r\n\r\n");
+        Client::sending(&server, request).reply().status
+    };
+    for host in [
+        "",
+        "a",
+        "a:",
+        "a_b.c-d:80",
+        "127.0.0.1:1",
+        "[::1]",
+        "[::1]:80",
+    ] {
+        assert_eq!(status("/", host), 200, "{host}");
+    }
+    for host in [
+        "a:b", "a:8o", "a:-1", "a:1:2", ":80", "::1", "[::1]a", "[a]", "a/b", "é",
+    ] {
+        assert_eq!(status("/", host), 400, "{host}");
+    }
+    assert_eq!(status("http://a:b/", "a"), 400);
+}
+
+#[test]
+fn bytes_that_a_client_should_have_escaped_reach_the_handler_escaped() {
+    let server = serve(Server::builder(), |request| ok(request.uri().to_string()));
+    let ask = |target: &[u8]| {
+        let request = [b"GET ", target, b" HTTP/1.1\r\nHost: a\r\n\r\n"].concat();
+        Client::sending(&server, request).reply()
+    };
+    assert_eq!(ask(br#"/?q={"a":1}"#).text(), "/?q={%22a%22:1}");
+    assert_eq!(ask(b"/<a>`?b=<c>%20").text(), "/%3Ca%3E%60?b=%3Cc%3E%20");
+    assert_eq!(ask(b"/caf\xe9?\xff").text(), "/caf%E9?%FF");
+    assert_eq!(ask("/café?a=|^[]\\".as_bytes()).text(), "/café?a=|^[]\\");
+    for target in [&b"/a b"[..], b"/a\tb", b"/?\"\0", b"/\x7f", b"/#\r", b""] {
+        assert_eq!(ask(target).status, 400, "{target:?}");
+    }
+}
+
+#[test]
+fn framing_headers_are_taken_only_if_they_can_mean_one_thing() {
+    let server = echoing();
+    for (status, fields) in [
+        (200, "Content-Length: 5, 5\r\nContent-Length: 05"),
+        (200, "Transfer-Encoding: , CHUNKED"),
+        (400, "Content-Length: 5\r\nContent-Length: 6"),
+        (400, "Content-Length: 5,"),
+        (400, "Content-Length:"),
+        (400, "Content-Length: 99999999999999999999"),
+        (400, "Transfer-Encoding:"),
+        (
+            400,
+            "Transfer-Encoding: chunked\r\nTransfer-Encoding: chunked",
+        ),
+        (400, "Transfer-Encoding: chunked, gzip"),
+        (400, "Transfer-Encoding: chunked;a=b"),
+        (400, "Transfer-Encoding: \x0cchunked"),
+        (400, "Transfer-Encoding: chunked\r\nContent-Length: x"),
+    ] {
+        let reply = Client::sending(&server, format!("{POST}{fields}\r\n\r\n0\r\n\r\n")).reply();
+        assert_eq!(reply.status, status, "{fields:?}");
     }
 }

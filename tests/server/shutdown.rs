@@ -169,3 +169,14 @@ fn a_response_that_is_still_in_the_kernel_survives_a_request_sent_after_the_shut
         drop(client);
     });
 }
+
+#[test]
+fn wait_for_shutdown_says_why_it_returned() {
+    let server = serve(Server::builder(), echo);
+    timeout(hardstop::with_timeout(MS, || server.wait_for_shutdown()));
+    thread::scope(|threads| {
+        threads.spawn(|| server.shutdown(HOUR));
+        let wait = || server.wait_for_shutdown();
+        assert_eq!(hardstop::with_timeout(PATIENCE, wait), Ok(()));
+    });
+}

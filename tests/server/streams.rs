@@ -186,3 +186,119 @@ fn a_stream_that_is_never_read_is_reset_and_dropped() {
     client.assert_reset();
     assert_eq!((server.stats().stuck, server.stats().buffered), (0, 0));
 }
+
+/// Answers `/events` with a stream that stays quiet, and reports how each one is stopped.
+fn quiet_events(builder: ServerBuilder) -> (Server, mpsc::Receiver<Result<(), hardstop::Error>>) {
+    let (sender, stops) = mpsc::channel();
+    let server = serve(builder, move |request| {
+        if request.uri().path() != "/events" {
+            return echo(request);
+        }
+        let sender = sender.clone();
+        let wait = move || {
+            Ok(sender
+                .send(hardstop::sleep(Duration::MAX))
+                .map_or(0, |()| 0))
+        };
+        let mut response = Response::builder();
+        if let Some(length) = request.uri().query() {
+            response = response.header("content-length", length);
+        }
+        Ok(response.body(Body::from_reader(then(wait)))?)
+    });
+    (server, stops)
+}
+
+fn subscriber(server: &Server) -> Client {
+    let mut client = Client::asking(server, "/events");
+    assert_eq!(client.head().unwrap().status, 200);
+    assert_eq!(client.chunk().unwrap(), b"start");
+    client
+}
+
+#[test]
+fn quiet_streams_take_no_worker() {
+    let (server, _stops) = quiet_events(Server::builder());
+    let _subscribers: Vec<Client> = (0..300).map(|_| subscriber(&server)).collect();
+    assert_eq!(get(&server, "/other").text(), "/other");
+    assert_eq!((server.stats().streams, server.stats().refusals), (300, 0));
+}
+
+#[test]
+fn streams_past_their_limit_get_503() {
+    let (server, _stops) = quiet_events(Server::builder().workers(1).max_streams(2));
+    let (first, _second) = (subscriber(&server), subscriber(&server));
+    let mut refused = Client::to(&server);
+    assert_eq!(refused.get("/events").status, 503);
+    assert_eq!(refused.get("/other").text(), "/other");
+    refused.send("HEAD /events HTTP/1.1\r\nHost: a\r\n\r\n");
+    assert_eq!(refused.head().unwrap().status, 200);
+    drop(first);
+    eventually(|| server.stats().streams == 1);
+    subscriber(&server);
+}
+
+#[test]
+fn streams_that_follow_each_other_need_only_one_place() {
+    let builder = Server::builder().workers(1).max_streams(1);
+    let server = serve(builder, |_| ok(Body::from_reader(&b"hello"[..])));
+    let mut client = Client::to(&server);
+    (0..500).for_each(|_| assert_eq!(client.get("/").text(), "hello"));
+}
+
+#[test]
+fn a_stream_that_waited_for_its_client_goes_on_though_the_limit_has_been_reached() {
+    const SIZE: u64 = 48 << 20;
+    let server = serve(Server::builder().max_streams(1), |request| {
+        ok(match request.uri().path() {
+            "/events" => Body::from_reader(then(|| Ok(hardstop::sleep(HOUR).map(|()| 0)?))),
+            _ => Body::from_reader(io::repeat(0).take(SIZE)),
+        })
+    });
+    let mut slow = Client::asking(&server, "/large");
+    slow.socket().peek(&mut [0]).unwrap();
+    let mut quiet = Client::to(&server);
+    eventually(|| {
+        quiet = Client::asking(&server, "/events");
+        quiet.head().unwrap().status == 200
+    });
+    assert_eq!(slow.reply().body.len() as u64, SIZE);
+}
+
+#[test]
+fn a_client_that_leaves_a_quiet_stream_without_chunks_cancels_it() {
+    let (server, stops) = quiet_events(Server::builder());
+    for (count, request) in [
+        (1, "GET /events HTTP/1.0\r\n\r\n"),
+        (2, "GET /events?100 HTTP/1.1\r\nHost: a\r\n\r\n"),
+    ] {
+        let mut client = Client::sending(&server, request);
+        client.head().unwrap();
+        client.0.read_exact(&mut [0; 5]).unwrap();
+        thread::sleep(200 * MS);
+        drop(client);
+        let reason = cancelled(stops.recv_timeout(PATIENCE).unwrap());
+        assert_eq!(reason.as_deref(), Some("the client left"));
+        assert_eq!(server.stats().clients_gone, count);
+    }
+    eventually(|| (server.stats().streams, server.stats().connections) == (0, 0));
+}
+
+#[test]
+fn an_http_10_client_that_half_closes_behind_its_request_gets_all_of_a_quiet_stream() {
+    let gate = Gate::default();
+    let held = gate.clone();
+    let server = serve(Server::builder(), move |_| {
+        held.pass();
+        let pause = || {
+            thread::sleep(SECOND);
+            Ok(0)
+        };
+        ok(Body::from_reader(then(pause).chain(&b"end"[..])))
+    });
+    let mut client = Client::sending(&server, "GET / HTTP/1.0\r\n\r\n");
+    client.half_close();
+    client.socket().peek(&mut [0]).unwrap();
+    gate.open();
+    assert_eq!(client.reply().text(), "startend");
+}

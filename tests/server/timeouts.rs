@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use hardstop::server::http::{Response, StatusCode};
+use hardstop::server::http::{Response, StatusCode, request::Parts};
 use hardstop::server::{Body, Server, ServerBuilder, timeout_reply};
 use hardstop::{Pool, Token};
 use serde_json::json;
@@ -281,4 +281,76 @@ fn saturated_gives_503() {
     );
     assert_eq!(server.stats().refusals, 1);
     gate.open();
+}
+
+#[test]
+fn saturated_gives_503_behind_a_transparent_wrapper() {
+    #[derive(Debug, thiserror::Error)]
+    enum AppError {
+        #[error(transparent)]
+        Stop(#[from] hardstop::Error),
+        #[error(transparent)]
+        Io(#[from] std::io::Error),
+    }
+
+    let (pool, gate) = (Pool::new(1), Gate::default());
+    let _task = pool.spawn(gate.work()).unwrap();
+    let server = serve(Server::builder(), move |request| {
+        let refusal = pool.call(HOUR, || ()).unwrap_err();
+        match request.uri().path() {
+            "/io" => Err(AppError::Io(refusal.into()).into()),
+            _ => Err(AppError::Stop(refusal).into()),
+        }
+    });
+    assert_eq!(["/", "/io"].map(|path| get(&server, path).status), [503; 2]);
+    gate.open();
+}
+
+#[test]
+fn each_request_gets_the_timeout_that_is_chosen_for_it() {
+    let choose = |request: &Parts| match request.uri.path() {
+        "/short" => Some(30 * MS),
+        "/panic" => panic!("secret"),
+        _ => None,
+    };
+    let (builder, line) = (hasty().processing_timeout_for(choose), line!());
+    let builder = builder.grace(HOUR).on_timeout(|_| timeout_reply::graphql());
+    let server = serve(builder, move |request| {
+        if request.uri() == "/short" {
+            let timeout = timeout(hardstop::sleep(HOUR));
+            assert_eq!(
+                (timeout.budget(), timeout.location().line()),
+                (30 * MS, line)
+            );
+            return Err(timeout.into());
+        }
+        ok(hardstop::deadline().is_some().to_string())
+    });
+    let mut client = Client::to(&server);
+    assert!(ends_after(30 * MS, || client.get("/short")).json()["errors"].is_array());
+    assert_eq!(client.get("/panic").status, 500);
+    assert_eq!(client.get("/endless").text(), "false");
+    client.send("GET /endless HTTP/1.1\r\nHost: a\r\ngrpc-timeout: 1H\r\n\r\n");
+    assert_eq!(client.reply().text(), "true");
+}
+
+#[test]
+fn a_choice_of_timeout_that_blocks_holds_up_no_other_connection() {
+    let gate = Gate::default();
+    let held = gate.clone();
+    let builder = Server::builder().processing_timeout_for(move |request| {
+        if request.uri == "/slow" {
+            held.pass();
+        }
+        Some(30 * MS)
+    });
+    let server = serve(builder, until_stopped);
+    let mut slow = Client::asking(&server, "/slow");
+    eventually(|| gate.arrivals() == 1);
+    assert_eq!(get(&server, "/other").status, 422);
+    let reply = ends_after(30 * MS, || {
+        gate.open();
+        slow.reply()
+    });
+    assert_eq!(reply.status, 422);
 }

@@ -1,282 +1,265 @@
-//! A request's way to a worker, and the race to answer it.
-//!
-//! Invariants:
-//! 1. Only the current ticket can change a connection. Whenever the server goes on without the
-//!    holder, it voids that ticket, so a late result can reach neither this request nor the next.
-//! 2. A request is part of `load` while the queue or a worker holds it. A worker that was left
-//!    behind is part of `load` and of `stuck` until it returns.
-//! 3. A worker leaves `load` before its response is sent, so the client's next request finds room.
+//! A request's way to a worker, and the race between the worker and the clock to answer it.
 
-use std::io::Read;
+use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use http::{Request, response};
+use http::{Response, response};
 
-use super::{Connection, Phase};
+use super::effects::{QueuedRequest, RequestId, ResponseStream};
+use super::inbox::Incoming;
+use super::socket::ClientSocket;
+use super::{Connection, Phase, fields};
 use crate::Token;
-use crate::server::body::Bytes;
-use crate::server::budget;
-use crate::server::outbox::Framing;
+use crate::primitives::Time;
+use crate::server::body::{Body, Bytes};
+use crate::server::limits::Permit;
 use crate::server::refusal::Refusal;
-use crate::server::timers::earliest;
-use crate::server::wire::Wire;
+use crate::server::timeout_reply;
 
 /// How long `on_timeout` may take.
-pub(in crate::server) const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
-
-/// The right to act on one request.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) struct Ticket(u64);
-
-impl Ticket {
-    pub(super) const VOID: Ticket = Ticket(u64::MAX);
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Holder {
-    Queue,
-    Worker,
-}
-
-pub(crate) enum Work {
-    /// With the time at which its caller stops waiting.
-    Request(Box<Request<Vec<u8>>>, Option<Instant>),
-    Stream(Box<Stream>),
-}
-
-/// A response body that is being read.
-pub(crate) struct Stream {
-    pub(in crate::server) reader: Box<dyn Read + Send>,
-    pub(in crate::server) scope: Token,
-    /// What remains of a stated length.
-    pub(in crate::server) left: Option<u64>,
-    /// Whether it began in the grace, and so is not cut by the stop that came before it.
-    pub(in crate::server) is_partial: bool,
-}
-
-/// What a worker brings when it picks a request up.
-pub(crate) struct Begin {
-    pub(crate) scope: Token,
-    pub(crate) deadline: Option<Instant>,
-}
+pub(crate) const ON_TIMEOUT_LIMIT: Duration = Duration::from_secs(1);
 
 /// What became of a handler.
-pub(crate) enum Answer<'a> {
+pub(crate) enum Outcome<'a> {
     Response(&'a response::Parts, Bytes),
+    /// The connection takes the stream only if it is to be sent.
+    Stream(&'a response::Parts, &'a mut Option<Box<ResponseStream>>),
     TimedOut,
     Refused(Refusal),
 }
 
-impl<W: Wire> Connection<W> {
-    pub(super) fn admit(&mut self, mut request: Box<Request<Vec<u8>>>, size: usize, now: Instant) {
-        let (limits, counters) = (&self.context.limits, &self.context.counters);
-        counters.requests.fetch_add(1, Relaxed);
-        let room = limits.workers.saturating_add(limits.queue);
-        let take = |load| (load < room).then_some(load + 1);
-        if counters.load.try_update(Relaxed, Relaxed, take).is_err() {
-            return self.decline(Refusal::BUSY);
+impl<S: ClientSocket> Connection<S> {
+    /// Queues a request that has arrived whole, or refuses it.
+    pub(super) fn admit(&mut self, request: Incoming, now: Time) {
+        let (mut head, body) = (request.head, request.upload.body);
+        let (context, limits) = (&self.context, &self.context.limits);
+        context.counters.requests.fetch_add(1, Relaxed);
+        head.extensions.insert(self.peer);
+        let mut size = request.head_size + body.capacity();
+        if context.has_on_timeout {
+            self.exchange.head = Some(Box::new(head.clone()));
+            size += request.head_size;
         }
-        request.extensions_mut().insert(self.peer);
-        let budget = budget::of_caller(request.headers());
-        self.caller_leaves = budget.and_then(|budget| now.checked_add(budget));
-        let may_time_out = budget.is_some() || limits.processing_timeout != Duration::MAX;
-        if may_time_out && self.context.has_own_reply {
-            let (head, body) = request.into_parts();
-            self.head = Some(Box::new(head.clone()));
-            *request = Request::from_parts(head, body);
+        let places = limits.workers.saturating_add(limits.queue);
+        let queue_deadline = now.plus(limits.queue_timeout);
+        let permit = Permit::take(context, |it| &it.admitted, places, size);
+        let Some(permit) = permit.filter(|_| !self.is_out_of_memory()) else {
+            return self.refuse(Refusal::BUSY);
+        };
+        let budget = fields::caller_budget(&head.headers);
+        let caller_deadline = budget.map_or(Time::NEVER, |budget| now.plus(budget));
+        self.exchange.caller_deadline = Some(caller_deadline);
+        self.exchange.arrived = Some(now);
+        self.exchange.is_safe = head.method.is_safe();
+        self.enter(Phase::Queued, queue_deadline.min(caller_deadline));
+        self.request_id.0 += 1;
+        self.effects.enqueue = Some(Box::new(QueuedRequest {
+            id: self.request_id,
+            head,
+            body,
+            caller_deadline,
+            permit,
+        }));
+        if self.client_left {
+            self.orphan_request();
         }
-        self.expires = earliest(now.checked_add(limits.queue_timeout), self.caller_leaves);
-        (self.phase, self.request_size, self.counted_timeout) = (Phase::Queued, size, false);
-        self.enqueue(Work::Request(request, self.caller_leaves));
     }
 
-    fn enqueue(&mut self, work: Work) {
-        self.ticket.0 += 1;
-        self.holder = Some(Holder::Queue);
-        self.orders.work = Some((self.ticket, work));
+    pub(super) fn has_caller_given_up(&self, now: Time) -> bool {
+        self.exchange.caller_deadline.is_some_and(|at| at <= now)
     }
 
-    /// Returns whether the handler is to run. If so, the worker must call `finish` or `open_stream`.
-    pub(crate) fn begin(&mut self, ticket: Ticket, begin: Begin, now: Instant) -> bool {
-        if ticket != self.ticket {
+    /// A worker has picked the request up. If this returns `true`, it must run the handler in
+    /// `scope` and then call `finish`.
+    pub(crate) fn begin(&mut self, id: RequestId, scope: Token, deadline: Time, now: Time) -> bool {
+        if id != self.request_id {
             return false;
         }
-        if self.caller_leaves.is_some_and(|at| at <= now) {
+        if !self.client_left && self.has_caller_given_up(now) {
             self.time_out(now);
             return false;
         }
-        if self.is_over_budget() {
-            self.decline(Refusal::BUSY);
+        if !self.client_left && self.is_out_of_memory() {
+            self.refuse(Refusal::BUSY);
             return false;
         }
-        let grace = self.context.limits.grace;
-        self.expires = begin.deadline.and_then(|it| it.checked_add(grace));
-        (self.phase, self.holder) = (Phase::Handling, Some(Holder::Worker));
-        self.scope = Some(begin.scope);
-        true
-    }
-
-    /// Takes a worker's answer. Returns `false` if it is too late.
-    pub(crate) fn finish(&mut self, ticket: Ticket, answer: Answer<'_>, now: Instant) -> bool {
-        if !self.release(ticket) {
-            return false;
-        }
-        match answer {
-            Answer::Response(head, body) => drop(self.start_response(head, Some(body))),
-            Answer::TimedOut => self.time_out(now),
-            Answer::Refused(refusal) => self.decline(refusal),
+        self.enter(Phase::Handling, deadline.plus(self.context.limits.grace));
+        self.exchange.scope = Some(scope);
+        self.exchange.is_running = true;
+        if self.client_left {
+            self.cancel_request("the client left");
         }
         true
     }
 
-    /// Notes whether the holder of `ticket` has seen the deadline pass.
-    pub(in crate::server) fn note_overrun(&mut self, ticket: Ticket, overran: bool) {
-        if overran && ticket == self.ticket {
+    /// Takes a handler's outcome, and returns `false` if it is too late. `overran` says whether
+    /// the deadline had passed.
+    pub(crate) fn finish(
+        &mut self,
+        id: RequestId,
+        outcome: Outcome,
+        overran: bool,
+        now: Time,
+    ) -> bool {
+        if !self.stop_running(id, overran) {
+            return false;
+        }
+        match outcome {
+            Outcome::Response(head, body) => self.start_response(head, Some(body)),
+            Outcome::Stream(head, stream) => self.start_stream(head, stream),
+            Outcome::TimedOut => self.time_out(now),
+            Outcome::Refused(refusal) => self.refuse(refusal),
+        }
+        true
+    }
+
+    /// A thread is done with request `id`. Returns whether the connection was still waiting for it.
+    fn stop_running(&mut self, id: RequestId, overran: bool) -> bool {
+        if id != self.request_id {
+            self.context.counters.stuck.fetch_sub(1, Relaxed);
+            return false;
+        }
+        if overran {
             self.count_timeout();
         }
+        self.exchange.is_running = false;
+        true
     }
 
-    /// Takes the work of `on_timeout`, or `None` if it failed.
-    pub(in crate::server) fn reply(
+    /// Goes on without the queue or the thread that has the request.
+    pub(super) fn stop_waiting(&mut self) {
+        if self.phase == Phase::Queued && self.effects.enqueue.take().is_none() {
+            self.effects.dequeue = Some(self.request_id);
+        }
+        if mem::take(&mut self.exchange.is_running) {
+            self.context.counters.stuck.fetch_add(1, Relaxed);
+        }
+        self.request_id.0 += 1;
+    }
+
+    pub(super) fn time_out(&mut self, now: Time) {
+        self.count_timeout();
+        let Some(head) = self.exchange.head.take() else {
+            return self.send_default_timeout_reply();
+        };
+        self.stop_waiting();
+        self.effects.on_timeout = Some((self.request_id, head));
+        self.enter(Phase::Overdue, now.plus(ON_TIMEOUT_LIMIT));
+    }
+
+    pub(super) fn count_timeout(&mut self) {
+        if !mem::replace(&mut self.exchange.timed_out, true) {
+            self.context.counters.timeouts.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// Takes the response that `on_timeout` made, or `None` if it failed.
+    pub(crate) fn send_timeout_reply(
         &mut self,
-        ticket: Ticket,
-        reply: Option<(&response::Parts, Bytes)>,
+        id: RequestId,
+        reply: Option<(response::Parts, Bytes)>,
     ) {
-        if ticket != self.ticket {
-            return;
-        }
         match reply {
-            Some((head, body)) => drop(self.start_response(head, Some(body))),
-            None => self.send_default_reply(),
+            _ if id != self.request_id => {}
+            Some((head, body)) => self.start_response(&head, Some(body)),
+            None => self.send_default_timeout_reply(),
         }
     }
 
-    /// Sends the head of a streamed response. Unless that gives `NoBody`, the worker must go on
-    /// to `end_stream` or `park`. `None` means that it is too late.
-    pub(in crate::server) fn open_stream(
-        &mut self,
-        ticket: Ticket,
-        head: &response::Parts,
-    ) -> Option<Framing> {
-        let framing = (ticket == self.ticket).then(|| self.start_response(head, None));
-        if self.phase != Phase::Streaming || framing.is_none() {
-            self.release(ticket);
+    pub(super) fn send_default_timeout_reply(&mut self) {
+        self.respond_without_handler(timeout_reply::rest());
+    }
+
+    /// Answers with an error, and leaves the connection usable.
+    pub(super) fn refuse(&mut self, refusal: Refusal) {
+        if refusal.invites_retry() {
+            self.context.counters.refusals.fetch_add(1, Relaxed);
         }
-        framing
+        self.respond_without_handler(refusal.response());
+    }
+
+    fn respond_without_handler(&mut self, response: Response<Body>) {
+        self.stop_waiting();
+        let (head, body) = response.into_parts();
+        self.start_response(&head, body.as_bytes().map(|it| it.to_vec().into()));
+    }
+
+    /// With no `body`, it is a stream's.
+    fn start_response(&mut self, head: &response::Parts, body: Option<Bytes>) {
+        let mode = &mut self.exchange.mode;
+        mode.keep_alive &= !self.draining && !self.context.limits.keep_alive_timeout.is_zero();
+        if body.is_none() && mode.allows_body(head.status) {
+            // The request's deadline covers the stream, so `expires` stays.
+            self.phase = Phase::Streaming;
+        } else {
+            (self.phase, self.expires) = (Phase::Writing, Time::NEVER);
+        }
+        self.outbox.push_response(head, body, mode);
+        self.exchange.head = None;
+    }
+
+    fn start_stream(&mut self, head: &response::Parts, stream: &mut Option<Box<ResponseStream>>) {
+        if let Some(wanted) = stream
+            && self.exchange.mode.allows_body(head.status)
+        {
+            wanted.permit = self.stream_permit(self.context.limits.max_streams);
+            if wanted.permit.is_none() {
+                return self.refuse(Refusal::BUSY);
+            }
+            // It is resumed as soon as the head has been sent.
+            self.exchange.paused_stream = stream.take();
+        }
+        self.start_response(head, None);
+    }
+
+    fn stream_permit(&self, limit: usize) -> Option<Permit> {
+        Permit::take(&self.context, |it| &it.streams, limit, 0)
+    }
+
+    /// The thread that gets the stream must end with `pause_stream` or `end_stream`.
+    pub(super) fn resume_stream(&mut self) {
+        if let Some(mut stream) = self.exchange.paused_stream.take() {
+            // A response that has begun is never refused.
+            stream.permit = stream.permit.or_else(|| self.stream_permit(usize::MAX));
+            self.exchange.is_running = true;
+            self.effects.read_stream = Some((self.request_id, stream));
+        }
     }
 
     /// Queues a piece of a stream, and returns whether the stream is still wanted.
-    pub(in crate::server) fn feed(&mut self, ticket: Ticket, piece: &[u8]) -> bool {
-        if ticket == self.ticket {
-            self.outbox.stream(piece);
+    pub(crate) fn send_piece(&mut self, id: RequestId, piece: &[u8]) -> bool {
+        if id == self.request_id {
+            self.outbox.push_piece(piece);
         }
-        ticket == self.ticket
+        id == self.request_id
     }
 
-    /// Keeps the stream, and frees its worker, if the client has yet to take what was fed.
-    pub(in crate::server) fn park(
+    /// Keeps the stream, and so frees its thread, if the client has yet to take the last piece.
+    /// Otherwise gives it back.
+    pub(crate) fn pause_stream(
         &mut self,
-        ticket: Ticket,
-        stream: Box<Stream>,
-    ) -> Option<Box<Stream>> {
-        if ticket != self.ticket || self.outbox.is_empty() {
+        id: RequestId,
+        mut stream: Box<ResponseStream>,
+    ) -> Option<Box<ResponseStream>> {
+        if id != self.request_id || self.outbox.is_empty() {
             return Some(stream);
         }
-        self.release(ticket);
-        self.parked = Some(stream);
+        stream.permit = None;
+        self.exchange.is_running = false;
+        self.exchange.paused_stream = Some(stream);
         None
     }
 
-    pub(super) fn resume(&mut self) {
-        if let Some(stream) = self.parked.take() {
-            // A response that has begun is never refused.
-            self.context.counters.load.fetch_add(1, Relaxed);
-            self.enqueue(Work::Stream(stream));
-        }
-    }
-
-    /// Like `begin`, for a stream that was parked.
-    pub(in crate::server) fn take_up(&mut self, ticket: Ticket) -> bool {
-        if ticket == self.ticket {
-            self.holder = Some(Holder::Worker);
-        }
-        ticket == self.ticket
-    }
-
-    /// Ends a stream with its `last` bytes, or with a reset if there are none.
-    pub(in crate::server) fn end_stream(&mut self, ticket: Ticket, last: Option<&[u8]>) {
-        if !self.release(ticket) {
+    /// Ends a stream with its `last` bytes, or with a reset if it has failed.
+    pub(crate) fn end_stream(&mut self, id: RequestId, last: Option<&[u8]>, overran: bool) {
+        if !self.stop_running(id, overran) {
             return;
         }
         let Some(last) = last else {
             return self.close("the stream failed");
         };
-        self.outbox.stream(last);
-        (self.phase, self.expires) = (Phase::Writing, None);
-    }
-
-    /// A worker lets go. Returns whether its ticket was still good.
-    fn release(&mut self, ticket: Ticket) -> bool {
-        let counters = &self.context.counters;
-        counters.load.fetch_sub(1, Relaxed);
-        if ticket != self.ticket {
-            counters.stuck.fetch_sub(1, Relaxed);
-            return false;
-        }
-        self.holder = None;
-        true
-    }
-
-    /// Goes on without whoever holds the request.
-    pub(super) fn evict(&mut self) {
-        let counters = &self.context.counters;
-        match self.holder.take() {
-            Some(Holder::Queue) => {
-                counters.load.fetch_sub(1, Relaxed);
-                match self.orders.work {
-                    // A stream is left there, since dropping it is work for a worker.
-                    _ if self.phase != Phase::Queued => {}
-                    Some(_) => self.orders.work = None,
-                    None => self.orders.withdraw = Some(self.ticket),
-                }
-            }
-            Some(Holder::Worker) => drop(counters.stuck.fetch_add(1, Relaxed)),
-            None => {}
-        }
-        self.ticket.0 += 1;
-    }
-
-    pub(super) fn time_out(&mut self, now: Instant) {
-        self.count_timeout();
-        let Some(head) = self.head.take() else {
-            return self.send_default_reply();
-        };
-        self.evict();
-        self.orders.overdue = Some((self.ticket, head));
-        self.enter(Phase::Overdue, now, REPLY_TIMEOUT);
-    }
-
-    pub(super) fn count_timeout(&mut self) {
-        if !std::mem::replace(&mut self.counted_timeout, true) {
-            self.context.counters.timeouts.fetch_add(1, Relaxed);
-        }
-    }
-
-    pub(super) fn start_response(
-        &mut self,
-        head: &response::Parts,
-        body: Option<Bytes>,
-    ) -> Framing {
-        let is_stream = body.is_none();
-        self.terms.keep_alive &=
-            !self.draining && !self.context.limits.keep_alive_timeout.is_zero();
-        let framing = self.outbox.respond(head, body, &mut self.terms);
-        (self.head, self.request_size) = (None, 0);
-        match is_stream && framing != Framing::NoBody {
-            true => self.phase = Phase::Streaming,
-            false => (self.phase, self.expires) = (Phase::Writing, None),
-        }
-        framing
+        self.outbox.push_piece(last);
+        self.enter(Phase::Writing, Time::NEVER);
     }
 }

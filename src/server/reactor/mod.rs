@@ -1,258 +1,229 @@
-//! Joins connections to the poller, the timers and the crew.
+//! Joins the connections to the system's poller and to the server's threads.
 //!
-//! Invariants:
-//! 1. Every change to a connection goes through `update`, which leaves it filed no later than it
-//!    is due, and carries out its orders.
-//! 2. A connection is in `links` until it has closed. Its key may then be reused, so an event or a
-//!    timer is only a reason to look.
-//! 3. The thread that polls keeps the time, so it leaves the user's code to workers and helpers.
+//! The thread that polls keeps the time for every connection, so it must never block. It leaves
+//! all user code, loggers and wakers included, to workers and helpers.
 //!
-//! Locks: `poller`, then `listener`, then a link's `state`, then `timers`. `links` is a leaf.
+//! Locks: `poller`, then `listener`, then those of the table, the scheduler or a pool.
 
-mod admission;
-mod handle;
+mod accept;
+mod request;
 mod shutdown;
 mod stream;
 
 use std::io;
 use std::num::NonZero;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use mio::net::TcpStream;
-use mio::{Events, Poll, Registry, Waker};
+use mio::net::{TcpListener, TcpStream};
+use mio::{Events, Interest, Poll, Registry, Waker};
 
-use super::application::Application;
-use super::builder::Limits;
-use super::connection::{Connection, Context, Orders, Readiness, Ticket, Work};
-use super::crew::{Crew, Duties};
-use super::listener::Listener;
-use super::stats::{Counters, ServerStats};
-use super::timers::Timers;
-use crate::primitives::{Mutex, Signal, Time};
-use crate::{Task, Token};
-use admission::Links;
+use super::application::{Callbacks, Handler};
+use super::connection::Connection;
+use super::connection::effects::{Effects, QueuedRequest};
+use super::connection::socket::SocketEvents;
+use super::limits::{Context, Counters, Limits};
+use super::scheduler::{Driver, Scheduler, spawn_detached};
+use super::stats::ServerStats;
+use super::table::{self, ConnectionTable};
+use crate::primitives::{Mutex, Time, now};
+use crate::watchdog::dispatch;
+use crate::{Pool, Token};
 
-const LISTENER: usize = usize::MAX;
-const WAKER: usize = usize::MAX - 1;
+const LISTENER: mio::Token = mio::Token(usize::MAX);
+const WAKER: mio::Token = mio::Token(usize::MAX - 1);
 /// Small, so that the first request of a batch is answered soon and the poller is seldom free.
 const EVENTS_PER_TURN: usize = 64;
 const ACCEPTS_PER_TURN: usize = 256;
+/// Every worker's request can time out at once, so there are as many helpers, or else this many.
+const MIN_HELPERS: usize = 16;
+
+type Entry = Arc<table::Entry<TcpStream>>;
+type Job = (Entry, Box<QueuedRequest>);
 
 pub(super) struct Reactor {
     context: Arc<Context>,
-    application: Application,
-    crew: Crew<Reactor>,
-    poller: Mutex<(Poll, Events)>,
+    handler: Box<Handler>,
+    callbacks: Callbacks,
+    table: ConnectionTable<TcpStream>,
+    scheduler: Scheduler<Reactor>,
+    /// Reads streamed responses.
+    stream_readers: Pool,
+    /// Runs `on_timeout`, and whatever else must not wait for a worker.
+    helpers: Pool,
+    /// With the time at which to accept again, even if no event asks for it.
+    poller: Mutex<(Poll, Events, Time)>,
     registry: Registry,
     waker: Waker,
     /// `None` once a shutdown has begun.
     listener: Mutex<Option<Listener>>,
-    links: Mutex<Links>,
-    timers: Mutex<Timers>,
-    emptied: Signal,
     /// Cancelled when a shutdown has ended.
-    serving: Token,
+    pub(super) serving: Token,
 }
 
-struct Link {
-    key: usize,
-    turned_away: bool,
-    state: Mutex<Filed>,
+struct Listener {
+    socket: TcpListener,
+    last_id: usize,
+    /// Whether the last accept failed, so that a lasting failure is logged once.
+    is_failing: bool,
 }
-
-struct Filed {
-    connection: Connection<TcpStream>,
-    at: Option<Instant>,
-}
-
-pub(super) struct Job {
-    link: Arc<Link>,
-    ticket: Ticket,
-    work: Work,
-}
-
-/// Where the poller collects its jobs. `None` on a thread that is not polling.
-type Found<'a> = Option<&'a mut Vec<Job>>;
 
 impl Reactor {
     pub(super) fn start(
-        mut listener: Listener,
+        mut socket: TcpListener,
         limits: Limits,
-        application: Application,
+        handler: Box<Handler>,
+        callbacks: Callbacks,
     ) -> io::Result<Arc<Reactor>> {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let poll = Poll::new()?;
-        listener.register(poll.registry(), LISTENER)?;
+        let registry = poll.registry().try_clone()?;
+        registry.register(&mut socket, LISTENER, Interest::READABLE)?;
+        let pool = |name: &str, threads| {
+            let pool = Pool::builder().name(name).max_threads(threads);
+            let pool = pool.queue(limits.max_connections.max(limits.queue));
+            pool.idle_timeout(limits.worker_idle_timeout).build()
+        };
         let reactor = Arc::new(Reactor {
+            table: ConnectionTable::new(),
             // Quick handlers are bound by the kernel's network code, which needs cores too.
-            crew: Crew::new(limits.workers, cores / 2, limits.worker_idle_timeout),
+            scheduler: Scheduler::new(limits.workers, cores / 2, limits.worker_idle_timeout),
+            // The threads beyond `max_streams` are for streams that resume while it is reached.
+            stream_readers: pool(
+                "hardstop-stream",
+                limits.max_streams.saturating_add(limits.workers),
+            ),
+            helpers: pool("hardstop-reply", limits.workers.max(MIN_HELPERS)),
             context: Arc::new(Context {
                 limits,
+                has_on_timeout: callbacks.on_timeout.is_some(),
                 counters: Counters::default(),
-                has_own_reply: application.has_own_reply(),
             }),
-            application,
-            registry: poll.registry().try_clone()?,
-            waker: Waker::new(poll.registry(), mio::Token(WAKER))?,
-            poller: Mutex::new((poll, Events::with_capacity(EVENTS_PER_TURN))),
-            listener: Mutex::new(Some(listener)),
-            links: Mutex::default(),
-            timers: Mutex::default(),
-            emptied: Signal::default(),
+            handler,
+            callbacks,
+            waker: Waker::new(&registry, WAKER)?,
+            registry,
+            poller: Mutex::new((poll, Events::with_capacity(EVENTS_PER_TURN), Time::NEVER)),
+            listener: Mutex::new(Some(Listener {
+                socket,
+                last_id: 0,
+                is_failing: false,
+            })),
             serving: Token::root(),
         });
-        Crew::start(&reactor)?;
+        Scheduler::start(&reactor)?;
         Ok(reactor)
     }
 
     pub(super) fn stats(&self) -> ServerStats {
-        let connections = self.links.lock().open.len();
-        self.context.counters.read(self.crew.workers(), connections)
+        let counters = &self.context.counters;
+        let (served, rejected) = self.table.counts();
+        ServerStats {
+            requests: counters.requests.load(Relaxed),
+            timeouts: counters.timeouts.load(Relaxed),
+            refusals: counters.refusals.load(Relaxed),
+            clients_gone: counters.clients_gone.load(Relaxed),
+            stuck: counters.stuck.load(Relaxed),
+            workers: self.scheduler.workers.stats().threads,
+            streams: counters.streams.load(Relaxed),
+            connections: served + rejected,
+            buffered: counters.buffered.load(Relaxed),
+        }
     }
 
     /// Changes a connection, and does all that follows from it.
     fn update<T>(
         self: &Arc<Self>,
-        link: &Arc<Link>,
-        change: impl FnOnce(&mut Connection<TcpStream>, Instant) -> T,
-    ) -> T {
-        let now = Instant::now();
-        self.update_at(link, now, |connection| change(connection, now))
-    }
-
-    /// For a caller that has just read the clock.
-    fn update_at<T>(
-        self: &Arc<Self>,
-        link: &Arc<Link>,
-        now: Instant,
+        entry: &Entry,
+        now: Time,
         change: impl FnOnce(&mut Connection<TcpStream>) -> T,
     ) -> T {
-        self.update_filed(link, now, |it| change(&mut it.connection), None)
+        self.table
+            .update(entry, now, change, |effects, wake_poller| {
+                if wake_poller {
+                    self.wake_poller();
+                }
+                if let Some(job) = self.apply(entry, effects) {
+                    self.scheduler.submit(self, job);
+                }
+            })
     }
 
-    fn update_filed<T>(
-        self: &Arc<Self>,
-        link: &Arc<Link>,
-        now: Instant,
-        change: impl FnOnce(&mut Filed) -> T,
-        found: Found<'_>,
-    ) -> T {
-        let mut filed = link.state.lock();
-        let was_open = !filed.connection.is_closed();
-        let value = change(&mut filed);
-        filed.connection.advance(now);
-        let closed = was_open && filed.connection.is_closed();
-        let due = filed.connection.due();
-        let sooner = due.is_some_and(|due| filed.at.is_none_or(|at| due < at));
-        let mut oversleeps = false;
-        if sooner || closed {
-            oversleeps = self.timers.lock().refile(link.key, filed.at, due);
-            filed.at = due;
-        }
-        let orders = filed.connection.take_orders();
-        drop(filed);
-        if oversleeps {
-            self.interrupt();
-        }
-        self.carry_out(link, orders, found);
-        if closed {
-            self.forget(link);
-        }
-        value
-    }
-
-    fn carry_out(self: &Arc<Self>, link: &Arc<Link>, orders: Orders, found: Found<'_>) {
-        let is_polling = found.is_some();
-        if let Some(ticket) = orders.withdraw {
-            (self.crew).withdraw(|job| Arc::ptr_eq(&job.link, link) && job.ticket == ticket);
-        }
-        if let Some((ticket, work)) = orders.work {
-            let link = link.clone();
-            let job = Job { link, ticket, work };
-            match found {
-                Some(found) => found.push(job),
-                None => self.crew.submit(self, job),
-            }
-        }
-        if let Some((ticket, head)) = orders.overdue {
-            self.make_timeout_reply(link, ticket, head);
-        }
-        if let Some((scope, reason)) = orders.cancel {
-            let cancel = move || match reason {
+    /// Carries out the effects, but for a request to queue, which it returns.
+    fn apply(self: &Arc<Self>, entry: &Entry, effects: Effects) -> Option<Job> {
+        if let Some((scope, reason)) = effects.cancel {
+            dispatch::without_wakers(|| match reason {
                 Some(reason) => scope.cancel_with(reason),
-                None => scope.cancel(),
-            };
-            match is_polling {
-                true => self.off_the_poller(cancel),
-                false => cancel(),
-            }
+                None => scope.cancel_uncounted(),
+            });
         }
-    }
-
-    /// Has a helper do what may reach the user's code. With no helper to be had, it is done here.
-    fn off_the_poller(&self, chore: impl FnOnce() + Clone + Send + 'static) {
-        let task = self.application.chores.spawn(chore.clone());
-        task.map_or_else(|_| chore(), Task::detach);
+        if let Some(id) = effects.dequeue {
+            let is_it = |(queued, request): &Job| Arc::ptr_eq(queued, entry) && request.id == id;
+            self.scheduler.remove(is_it);
+        }
+        if let Some((id, head)) = effects.on_timeout {
+            self.spawn_on_timeout(entry, id, head);
+        }
+        if let Some((id, stream)) = effects.read_stream {
+            self.spawn_stream_reader(entry, id, stream);
+        }
+        if let Some(stream) = effects.drop_stream {
+            spawn_detached(&self.stream_readers, move || drop(stream));
+        }
+        effects.enqueue.map(|request| (entry.clone(), request))
     }
 }
 
-impl Duties for Reactor {
+impl Driver for Reactor {
     type Job = Job;
 
-    fn crew(&self) -> &Crew<Reactor> {
-        &self.crew
+    fn scheduler(&self) -> &Scheduler<Reactor> {
+        &self.scheduler
     }
 
     fn poll(self: &Arc<Self>, until: Time, found: &mut Vec<Job>) {
-        let (poll, events) = &mut *self.poller.lock();
-        let until = self.timers.lock().go_to_sleep(until.instant());
-        let timeout = until.map(|until| until.saturating_duration_since(Instant::now()));
+        let (poll, events, accept_at) = &mut *self.poller.lock();
+        let until = self.table.timers.lock().start_wait(until.min(*accept_at));
+        let timeout = (until != Time::NEVER).then(|| until.since(now()));
         // Only a signal makes it fail, and then there are no events.
         let _ = poll.poll(events, timeout);
-        let now = Instant::now();
-        let due = self.timers.lock().wake_up(now);
-        let mut may_accept = due.contains(&LISTENER);
+        let now = now();
+        let due = self.table.timers.lock().end_wait(now);
+        let mut update = |id, events| {
+            if let Some(entry) = self.table.get(id) {
+                let change = |connection: &mut Connection<_>| connection.note_events(events, now);
+                let apply = |effects, _| found.extend(self.apply(&entry, effects));
+                self.table.update(&entry, now, change, apply);
+            }
+        };
         for event in events.iter() {
-            may_accept |= event.token().0 == LISTENER;
-            let Some(link) = self.link(event.token().0) else {
-                continue;
-            };
-            let readiness = Readiness {
+            if event.token() == LISTENER {
+                *accept_at = now;
+            }
+            let events = SocketEvents {
                 readable: event.is_readable(),
                 writable: event.is_writable(),
                 read_closed: event.is_read_closed(),
-                failed: event.is_error(),
+                write_closed: event.is_write_closed() || event.is_error(),
             };
-            let notice = |filed: &mut Filed| filed.connection.notice(readiness);
-            self.update_filed(&link, now, notice, Some(found));
+            update(event.token().0, events);
         }
-        for link in due.into_iter().filter_map(|key| self.link(key)) {
-            // A later entry is still filed: it was made since, or the key has been reused.
-            let unfile = |filed: &mut Filed| {
-                let past = filed.at.take_if(|at| *at <= now);
-                self.timers.lock().refile(link.key, past, None);
-            };
-            self.update_filed(&link, now, unfile, Some(found));
+        for id in due {
+            update(id, SocketEvents::default());
         }
-        if may_accept {
-            let (accepted, failure) = self.accept(&mut self.listener.lock(), ACCEPTS_PER_TURN);
-            for link in accepted {
-                self.update_filed(&link, now, |_| (), Some(found));
-            }
-            if let Some(error) = failure.map(Arc::new) {
-                self.off_the_poller(move || {
-                    log::warn!(target: "hardstop", "the server cannot accept a connection: {error}");
-                });
-            }
+        if *accept_at <= now {
+            let mut listener = self.listener.lock();
+            let accept = |listener| self.accept(listener, ACCEPTS_PER_TURN);
+            *accept_at = listener.as_mut().map_or(Time::NEVER, accept);
         }
     }
 
-    fn interrupt(&self) {
+    fn wake_poller(&self) {
         self.waker.wake().expect("the poller is open");
     }
 
-    fn run(self: &Arc<Self>, job: Job) -> Duration {
-        self.work(job)
+    fn run(self: &Arc<Self>, (entry, request): Job) -> Duration {
+        self.run_request(&entry, *request)
     }
 }

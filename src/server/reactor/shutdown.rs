@@ -1,57 +1,55 @@
 //! Stops accepting, drains, and then cancels.
 
-use std::cell::Cell;
-use std::ptr;
+use std::net::Shutdown;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Reactor;
-use crate::primitives::{self, Time};
-use crate::server::connection::Connection;
-use crate::server::listener::BACKLOG;
+use socket2::SockRef;
 
-thread_local! {
-    /// The server for which this thread runs the user's code.
-    static OWNER: Cell<*const Reactor> = const { Cell::new(ptr::null()) };
-}
+use super::Reactor;
+use crate::primitives::{Time, now};
+use crate::server::connection::Connection;
+use crate::server::scheduler::spawn_detached;
+
+/// No system's backlog is longer, and new clients must not keep a shutdown accepting for ever.
+const MAX_BACKLOG: usize = 65_535;
 
 impl Reactor {
-    pub(in crate::server) fn wait(&self) {
-        self.serving.wait();
-    }
-
     pub(in crate::server) fn shutdown(self: &Arc<Self>, grace: Duration) {
-        let end = primitives::now().plus(grace);
-        let mut listener = self.listener.lock();
-        // Their clients may have sent requests already, and closing the listener would reset them.
-        self.accept(&mut listener, BACKLOG as usize);
-        *listener = None;
-        drop(listener);
-        for link in self.all_links() {
-            self.update(&link, |connection, _| connection.drain());
+        let end = now().plus(grace);
+        self.close_listener();
+        for entry in self.table.all() {
+            self.update(&entry, now(), Connection::drain);
         }
         // A handler that waited here would be waiting for its own request.
-        if !grace.is_zero() && OWNER.get() == Arc::as_ptr(self) {
+        let pools = [&self.scheduler.workers, &self.stream_readers, &self.helpers];
+        if !grace.is_zero() && pools.iter().any(|pool| pool.owns_current_thread()) {
             let reactor = self.clone();
-            let finish = move || reactor.finish_shutdown(end);
-            if primitives::spawn("hardstop-drain", None, finish).is_ok() {
+            if spawn_detached(&self.helpers, move || reactor.finish_shutdown(end)) {
                 return;
             }
         }
         self.finish_shutdown(end);
     }
 
-    /// Marks the calling thread as this server's own, for the rest of its life.
-    pub(super) fn claim_thread(&self) {
-        OWNER.set(self);
+    /// Holds the lock throughout, so that another shutdown also sees every connection.
+    fn close_listener(self: &Arc<Self>) {
+        let mut slot = self.listener.lock();
+        if let Some(mut listener) = slot.take() {
+            // Clients in the backlog may have sent their requests, and closing would reset them.
+            self.accept(&mut listener, MAX_BACKLOG);
+            // Where it works, this ends the listening even if a forked child has a copy.
+            let _ = SockRef::from(&listener.socket).shutdown(Shutdown::Both);
+        }
     }
 
     fn finish_shutdown(self: &Arc<Self>, end: Time) {
-        (self.emptied).wait_until(end, || self.links.lock().open.is_empty());
-        for link in self.all_links() {
-            self.update(&link, Connection::abort);
+        self.table.wait_until_empty(end);
+        for entry in self.table.all() {
+            let now = now();
+            self.update(&entry, now, |connection| connection.abort(now));
         }
-        self.crew.stop(self);
+        self.scheduler.stop(self);
         self.serving.cancel();
     }
 }

@@ -1,112 +1,96 @@
-//! Reads a streamed response on a worker, for as long as its client keeps up.
+//! Reads a streamed response, for as long as its client keeps up.
+//!
+//! A read may wait for hours, as an event stream's does. So it has a thread that is not a worker.
 
 use std::io::{self, Read};
 use std::sync::Arc;
 
-use http::response;
-use log::Level;
+use super::{Entry, Reactor};
+use crate::Error;
+use crate::primitives::now;
+use crate::server::application::{catch_panic, log_error};
+use crate::server::body::BoxError;
+use crate::server::connection::effects::{RequestId, ResponseStream};
+use crate::server::scheduler::spawn_detached;
 
-use super::handle::log_late;
-use super::{Link, Reactor};
-use crate::server::BoxError;
-use crate::server::connection::{Stream, Ticket};
-use crate::server::contain::{caught, log_error};
-use crate::server::outbox::Framing;
-use crate::{Error, Token};
-
-const PIECE: usize = 64 << 10;
+const PIECE_SIZE: usize = 64 << 10;
 
 impl Reactor {
-    pub(super) fn stream(
+    pub(super) fn spawn_stream_reader(
         self: &Arc<Self>,
-        link: &Arc<Link>,
-        ticket: Ticket,
-        head: &response::Parts,
-        reader: Box<dyn Read + Send>,
-        overran: bool,
+        entry: &Entry,
+        id: RequestId,
+        stream: Box<ResponseStream>,
     ) {
-        let framing = self.update(link, |connection, _| {
-            connection.note_overrun(ticket, overran);
-            connection.open_stream(ticket, head)
-        });
-        let left = match framing {
-            None => return log_late(head),
-            Some(Framing::NoBody) => return,
-            Some(Framing::Length(length)) => Some(length),
-            Some(Framing::Chunks | Framing::Close) => None,
-        };
-        let stream = Stream {
-            reader,
-            scope: Token::inherit(),
-            left,
-            is_partial: overran,
-        };
-        self.pump(link, ticket, Box::new(stream));
+        let (reactor, own_entry, scope) = (self.clone(), entry.clone(), stream.scope.clone());
+        let send = move || scope.run_isolated(|| reactor.send_stream(&own_entry, id, stream));
+        if !spawn_detached(&self.stream_readers, send) {
+            self.update(entry, now(), |it| it.end_stream(id, None, false));
+        }
     }
 
     /// Runs in the request's scope, until the stream ends or its client has no room.
-    pub(super) fn pump(
+    fn send_stream(
         self: &Arc<Self>,
-        link: &Arc<Link>,
-        ticket: Ticket,
-        mut stream: Box<Stream>,
+        entry: &Entry,
+        id: RequestId,
+        mut stream: Box<ResponseStream>,
     ) {
-        let mut buffer = vec![0; PIECE];
-        let failure = loop {
-            let piece = match caught(|| stream.read(&mut buffer)).flatten() {
-                Ok(count) => &buffer[..count],
-                Err(error) => break Some(error),
+        let mut buffer = vec![0; PIECE_SIZE];
+        let last_piece = loop {
+            let count = match catch_panic(|| read_piece(&mut stream, &mut buffer)) {
+                Ok(count) => count,
+                Err(error) => break Err(error),
             };
-            if piece.is_empty() || stream.left == Some(0) {
-                return self.update(link, |it, _| it.end_stream(ticket, Some(piece)));
+            let piece = &buffer[..count];
+            let is_last = piece.is_empty() || stream.left == Some(0);
+            if is_last || !self.update(entry, now(), |it| it.send_piece(id, piece)) {
+                break Ok(piece);
             }
-            if !self.update(link, |connection, _| connection.feed(ticket, piece)) {
-                break None;
-            }
-            match self.update(link, |connection, _| connection.park(ticket, stream)) {
-                Some(unparked) => stream = unparked,
+            match self.update(entry, now(), |it| it.pause_stream(id, stream)) {
+                Some(not_paused) => stream = not_paused,
                 None => return,
             }
         };
-        let overran = matches!(crate::remaining(), Err(Error::Timeout(_)));
-        self.update(link, |connection, _| {
-            connection.note_overrun(ticket, overran);
-            connection.end_stream(ticket, None);
-        });
-        if let Some(error) = failure {
-            log_error(Level::Warn, "a response's stream failed", &error);
+        // First, so that the client's next stream finds room.
+        stream.permit = None;
+        let last = last_piece.as_deref().ok();
+        let overran = last.is_none() && matches!(crate::remaining(), Err(Error::Timeout(_)));
+        self.update(entry, now(), |it| it.end_stream(id, last, overran));
+        if let Err(error) = last_piece {
+            log_error(log::Level::Warn, "a response's stream failed", &error);
         }
     }
 }
 
-impl Stream {
-    /// Gives no bytes only at a true end, and the last bytes of a stated length only if none follow.
-    fn read(&mut self, buffer: &mut [u8]) -> Result<usize, BoxError> {
-        let count = self.read_once(buffer)?;
-        let Some(left) = self.left else {
-            return Ok(count);
-        };
-        let left = left.checked_sub(count as u64);
-        self.left = left;
-        match left {
-            Some(0) if count == 0 || self.read_once(&mut [0])? == 0 => Ok(count),
-            Some(1..) if count > 0 => Ok(count),
-            _ => Err("it does not match its Content-Length".into()),
-        }
+/// Gives no bytes only at a true end, and the last bytes of a stated length only if none follow.
+fn read_piece(stream: &mut ResponseStream, buffer: &mut [u8]) -> Result<usize, BoxError> {
+    let count = read_once(stream, buffer)?;
+    let Some(left) = stream.left else {
+        return Ok(count);
+    };
+    let left = left.checked_sub(count as u64);
+    stream.left = left;
+    match left {
+        Some(0) if count == 0 || read_once(stream, &mut [0])? == 0 => Ok(count),
+        Some(1..) if count > 0 => Ok(count),
+        _ => Err("it does not match its Content-Length".into()),
     }
+}
 
-    fn read_once(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            let result = self.reader.read(buffer);
-            if !self.is_partial {
-                // A producer that the stop has ended looks to its reader like an end of file.
-                crate::remaining()?;
+fn read_once(stream: &mut ResponseStream, buffer: &mut [u8]) -> io::Result<usize> {
+    loop {
+        let result = stream.reader.read(buffer);
+        if !stream.began_in_grace {
+            // A producer that the stop has ended looks to its reader like an end of file.
+            crate::remaining()?;
+        }
+        match result {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Ok(count) if count > buffer.len() => {
+                return Err(io::Error::other("it overran its buffer"));
             }
-            match result {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Ok(count) => return Ok(buffer[..count].len()),
-                failure => return failure,
-            }
+            result => return result,
         }
     }
 }

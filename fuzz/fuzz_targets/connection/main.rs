@@ -7,7 +7,24 @@
 
 #![no_main]
 
-use hardstop::server::fuzzing::Harness;
+mod harness;
+
+// The state machine is private to the crate. These are the shipped files, and all that they use.
+#[allow(dead_code)]
+#[path = "../../../src/server"]
+mod server {
+    pub(crate) mod body;
+    pub(crate) mod connection;
+    pub(crate) mod limits;
+    pub(crate) mod refusal;
+    mod timeout_reply;
+}
+#[allow(dead_code)]
+#[path = "../../../src/primitives/time.rs"]
+mod primitives;
+
+use hardstop::Token;
+use harness::Harness;
 
 /// Bytes from 0x80 up stand for these, which a fuzzer would take long to find.
 const PHRASES: [&str; 18] = [
@@ -55,7 +72,7 @@ fn in_pieces(mut bytes: &[u8], sizes: &[u8]) -> Vec<String> {
     let lines = received.lines().filter(|line| !line.starts_with("date: "));
     // Bytes that are wrong in two ways, or also cut short, may be refused for either.
     let is_refusal = |line: &str| {
-        ["400", "413", "431"]
+        ["400", "413", "414", "431"]
             .iter()
             .any(|code| line.contains(&format!("HTTP/1.1 {code}")))
     };
@@ -89,13 +106,16 @@ fn with_mishaps(mut bytes: &[u8], script: &[u8]) {
     }
     harness.make_room(PLENTY);
     while harness.pick_up() || harness.finish(true) || harness.wait() {}
-    let (client, stats) = harness.end();
+    let (client, requests) = harness.end();
     if client.was_reset || forges_status {
         return;
     }
-    let statuses = (client.received.windows(12)).filter_map(|it| it.strip_prefix(b"HTTP/1.1 "));
+    let statuses = client
+        .received
+        .windows(12)
+        .filter_map(|it| it.strip_prefix(b"HTTP/1.1 "));
     let answers = statuses.filter(|code| matches!(*code, b"200" | b"422" | b"500" | b"503"));
-    assert_eq!(answers.count() as u64, stats.requests);
+    assert_eq!(answers.count() as u64, requests);
 }
 
 fn take<'a>(bytes: &mut &'a [u8], most: usize) -> &'a [u8] {

@@ -6,16 +6,17 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use http::Response;
 
-use super::builder::Limits;
-use super::connection::{Answer, Begin, Connection, Context, Readiness, Ticket, Work};
-use super::refusal::Refusal;
-use super::stats::{Counters, ServerStats};
-use super::wire::Wire;
 use crate::Token;
+use crate::primitives::Time;
+use crate::server::connection::Connection;
+use crate::server::connection::effects::{QueuedRequest, RequestId};
+use crate::server::connection::exchange::Outcome;
+use crate::server::connection::socket::{ClientSocket, SocketEvents};
+use crate::server::limits::{Context, Counters, Limits, Permit};
 
 /// The longest head, and the longest body, that the connection takes.
 pub const LIMIT: usize = 200;
@@ -32,13 +33,13 @@ pub struct Client {
     room: usize,
 }
 
-struct Script(Rc<RefCell<Client>>);
+struct FakeSocket(Rc<RefCell<Client>>);
 
-impl Wire for Script {
-    fn receive(&mut self, buffer: &mut Vec<u8>) -> io::Result<usize> {
+impl ClientSocket for FakeSocket {
+    fn receive(&mut self, buffer: &mut Vec<u8>, most: usize) -> io::Result<usize> {
         let client = &mut *self.0.borrow_mut();
-        assert!(buffer.len() < buffer.capacity(), "a read with no room");
-        let count = client.unread.len().min(buffer.capacity() - buffer.len());
+        assert!((1..=buffer.capacity() - buffer.len()).contains(&most));
+        let count = client.unread.len().min(most);
         if count == 0 && !client.half_closed {
             return Err(io::ErrorKind::WouldBlock.into());
         }
@@ -58,25 +59,19 @@ impl Wire for Script {
         Ok(count)
     }
 
-    fn finish(&mut self) {}
-
-    fn reset(self) {
+    fn reset_on_close(&mut self) {
         self.0.borrow_mut().was_reset = true;
-    }
-
-    fn has_failed(&self) -> bool {
-        true
     }
 }
 
 /// One connection, with its client, clock, queue and workers.
 pub struct Harness {
-    connection: Connection<Script>,
+    connection: Connection<FakeSocket>,
     client: Rc<RefCell<Client>>,
     context: Arc<Context>,
-    now: Instant,
-    queued: Option<(Ticket, Work)>,
-    running: VecDeque<(Ticket, Vec<u8>)>,
+    now: Time,
+    queued: Option<Box<QueuedRequest>>,
+    running: VecDeque<(RequestId, Vec<u8>, Permit)>,
 }
 
 impl Default for Harness {
@@ -87,12 +82,12 @@ impl Default for Harness {
         let context = Arc::new(Context {
             limits,
             counters: Counters::default(),
-            has_own_reply: false,
+            has_on_timeout: false,
         });
-        let (client, now) = (Rc::<RefCell<Client>>::default(), Instant::now());
+        let (client, now) = (Rc::<RefCell<Client>>::default(), Time(0));
         let peer = ([127, 0, 0, 1], 1).into();
         Harness {
-            connection: Connection::new(Script(client.clone()), peer, context.clone(), now),
+            connection: Connection::new(FakeSocket(client.clone()), peer, context.clone(), now),
             client,
             context,
             now,
@@ -125,7 +120,7 @@ impl Harness {
 
     /// The client resets the connection.
     pub fn leave(&mut self) {
-        self.notice(|event| event.failed = true);
+        self.notice(|event| event.write_closed = true);
     }
 
     /// The server begins to shut down.
@@ -136,68 +131,78 @@ impl Harness {
 
     /// Moves the clock to the connection's next timer. Returns `false` if it has none.
     pub fn wait(&mut self) -> bool {
-        let due = self.connection.due();
-        self.now = due.unwrap_or(self.now).max(self.now);
+        let due = self.connection.next_expiration();
+        if due == Time::NEVER {
+            return false;
+        }
+        self.now = due.max(self.now);
         self.advance();
-        due.is_some()
+        true
     }
 
     /// A worker picks up the queued request. Returns `false` if there is none.
     pub fn pick_up(&mut self) -> bool {
-        let Some((ticket, Work::Request(request, _))) = self.queued.take() else {
+        let Some(request) = self.queued.take() else {
             return false;
         };
-        assert!(request.body().len() <= LIMIT);
-        let begin = Begin {
-            scope: Token::root(),
-            deadline: Some(self.now + Duration::from_secs(1)),
-        };
-        if self.connection.begin(ticket, begin, self.now) {
-            let line = format!("{} {} ", request.method(), request.uri());
-            let echo = [line.as_bytes(), request.body()].concat();
-            self.running.push_back((ticket, echo));
+        assert!(request.body.len() <= LIMIT);
+        let deadline = self.now.plus(Duration::from_secs(1));
+        if self
+            .connection
+            .begin(request.id, Token::root(), deadline, self.now)
+        {
+            let line = format!("{} {} ", request.head.method, request.head.uri);
+            let echo = [line.as_bytes(), &request.body].concat();
+            self.running.push_back((request.id, echo, request.permit));
         }
         self.advance();
         true
     }
 
-    /// The oldest handler returns an echo, or fails. Returns `false` if none is running.
+    /// The oldest handler returns an echo, or gives up. Returns `false` if none is running.
     pub fn finish(&mut self, succeeds: bool) -> bool {
-        let Some((ticket, echo)) = self.running.pop_front() else {
+        let Some((id, echo, permit)) = self.running.pop_front() else {
             return false;
         };
         let (head, ()) = Response::new(()).into_parts();
-        let answer = match succeeds {
-            true => Answer::Response(&head, echo.into()),
-            false => Answer::Refused(Refusal::FAILED),
+        let outcome = if succeeds {
+            Outcome::Response(&head, echo.into())
+        } else {
+            Outcome::TimedOut
         };
-        self.connection.finish(ticket, answer, self.now);
+        drop(permit);
+        self.connection.finish(id, outcome, false, self.now);
         self.advance();
         true
     }
 
-    /// Asserts that the connection has closed and given back all that it held.
-    pub fn end(self) -> (Client, ServerStats) {
+    /// Asserts that the connection has closed and given back all that it held. Gives the number of
+    /// requests too.
+    pub fn end(self) -> (Client, u64) {
         assert!(self.connection.is_closed(), "open, with no timer");
-        let stats = self.context.counters.read(0, 0);
-        let load = self.context.counters.load.load(Relaxed);
-        assert_eq!((stats.buffered, stats.stuck, load), (0, 0, 0));
-        (self.client.take(), stats)
+        let counters = &self.context.counters;
+        let gauges = [&counters.buffered, &counters.stuck, &counters.admitted];
+        assert_eq!(gauges.map(|gauge| gauge.load(Relaxed)), [0; 3]);
+        (self.client.take(), counters.requests.load(Relaxed))
     }
 
-    fn notice(&mut self, set: impl FnOnce(&mut Readiness)) {
-        let mut event = Readiness::default();
+    fn notice(&mut self, set: impl FnOnce(&mut SocketEvents)) {
+        let mut event = SocketEvents::default();
         set(&mut event);
-        self.connection.notice(event);
+        self.connection.note_events(event, self.now);
         self.advance();
     }
 
     fn advance(&mut self) {
         self.connection.advance(self.now);
-        let orders = self.connection.take_orders();
-        (self.queued).take_if(|(ticket, _)| Some(*ticket) == orders.withdraw);
-        if let Some(work) = orders.work {
-            assert!(self.queued.replace(work).is_none(), "two requests at once");
+        let effects = self.connection.take_effects();
+        self.queued
+            .take_if(|request| Some(request.id) == effects.dequeue);
+        if let Some(request) = effects.enqueue {
+            assert!(
+                self.queued.replace(request).is_none(),
+                "two requests at once"
+            );
         }
     }
 }

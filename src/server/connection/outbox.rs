@@ -7,11 +7,11 @@ use std::mem;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use http::header::{CONNECTION, CONTENT_LENGTH, DATE, TRANSFER_ENCODING};
-use http::{HeaderMap, Method, StatusCode, Version, request, response};
+use http::{Method, StatusCode, Version, request, response};
 
-use super::body::Bytes;
-use super::budget::decimal;
-use super::wire::Wire;
+use super::fields::{decimal, list_has};
+use super::socket::ClientSocket;
+use crate::server::body::Bytes;
 
 /// Every status line starts with this, whatever the request's version.
 const VERSION: &[u8] = b"HTTP/1.1 ";
@@ -19,33 +19,36 @@ const VERSION: &[u8] = b"HTTP/1.1 ";
 const COPIED_BODY: usize = 32 << 10;
 const USUAL_HEAD: usize = 256;
 
-/// What a request asks of its response.
+/// What a request's version, method and `Connection` header require of its response.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Terms {
-    pub(super) http10: bool,
+pub(super) struct ResponseMode {
+    http10: bool,
     head_only: bool,
     pub(super) keep_alive: bool,
 }
 
-impl Terms {
-    pub(super) fn of(request: &request::Parts) -> Terms {
+impl ResponseMode {
+    pub(super) fn of(request: &request::Parts) -> ResponseMode {
         let http10 = request.version == Version::HTTP_10;
-        let says = |option| has_option(&request.headers, option);
-        Terms {
+        let says = |option| list_has(&request.headers, CONNECTION, option);
+        ResponseMode {
             http10,
             head_only: request.method == Method::HEAD,
             keep_alive: !says("close") && (!http10 || says("keep-alive")),
         }
     }
+
+    pub(super) fn allows_body(self, status: StatusCode) -> bool {
+        !self.head_only && !matches!(status.as_u16(), 204 | 205 | 304)
+    }
 }
 
-/// How the client finds the end of a body.
+/// What a head says of where its body ends.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Framing {
-    NoBody,
+enum Framing {
+    Unstated,
     Length(u64),
-    Chunks,
-    Close,
+    Chunked,
 }
 
 #[derive(Default)]
@@ -65,18 +68,22 @@ impl Outbox {
         self.front.is_empty() && self.back.is_empty()
     }
 
-    pub(super) fn held(&self) -> usize {
+    pub(super) fn allocated(&self) -> usize {
         match &self.back {
-            Cow::Owned(body) => self.front.len() + body.len(),
-            Cow::Borrowed(_) => self.front.len(),
+            Cow::Owned(body) => self.front.capacity() + body.capacity(),
+            Cow::Borrowed(_) => self.front.capacity(),
         }
     }
 
     /// Sends once, and at most `most` bytes of a large body.
-    pub(super) fn send(&mut self, wire: &mut impl Wire, most: usize) -> io::Result<usize> {
+    pub(super) fn send(
+        &mut self,
+        socket: &mut impl ClientSocket,
+        most: usize,
+    ) -> io::Result<usize> {
         let front = self.front.get(self.sent..).unwrap_or_default();
         let back = &self.back[self.sent.saturating_sub(self.front.len())..];
-        let count = wire.send(front, &back[..back.len().min(most)])?;
+        let count = socket.send(front, &back[..back.len().min(most)])?;
         self.sent += count;
         if count == front.len() + back.len() {
             (self.front, self.back, self.sent) = Default::default();
@@ -84,63 +91,59 @@ impl Outbox {
         Ok(count)
     }
 
-    pub(super) fn go_ahead(&mut self) {
+    pub(super) fn push_continue(&mut self) {
         self.front.extend(b"HTTP/1.1 100 Continue\r\n\r\n");
     }
 
-    /// Sends a byte that the response is sure to go on with. A peer that has closed answers it with
-    /// a reset, and one that has only half-closed does not.
+    /// Queues a byte that the response is sure to go on with. A client that has closed answers it
+    /// with a reset, and one that has only half-closed does not.
     ///
     /// Returns `false` if there is no such byte left.
-    pub(super) fn probe(&mut self, head_sent: bool) -> bool {
-        let can = !self.probed && (!head_sent || self.chunked);
-        if can {
-            // A chunk's size may have leading zeros.
-            self.front.push(if head_sent { b'0' } else { VERSION[0] });
-            self.probed = true;
+    pub(super) fn push_probe(&mut self, head_sent: bool) -> bool {
+        if self.probed || (head_sent && !self.chunked) {
+            return false;
         }
-        can
+        // A chunk's size may have leading zeros.
+        self.front.push(if head_sent { b'0' } else { VERSION[0] });
+        self.probed = true;
+        true
     }
 
-    /// Queues a response whose body is `bytes`, or a stream if that is `None`. Clears
-    /// `terms.keep_alive` if the response ends the connection.
-    pub(super) fn respond(
+    /// Queues a response whose body is `bytes`, or the head of a stream if that is `None`. Clears
+    /// `mode.keep_alive` if the response ends the connection.
+    pub(super) fn push_response(
         &mut self,
         head: &response::Parts,
         bytes: Option<Bytes>,
-        terms: &mut Terms,
-    ) -> Framing {
-        let length = match &bytes {
-            // A handler may answer HEAD with the length alone.
-            Some(bytes) if bytes.is_empty() && terms.head_only => stated_length(head).or(Some(0)),
-            Some(bytes) => Some(bytes.len() as u64),
-            None => stated_length(head),
+        mode: &mut ResponseMode,
+    ) {
+        let stated = || stated_length(head).map(Framing::Length);
+        let framing = match (head.status.as_u16(), &bytes) {
+            (204 | 304, _) => Framing::Unstated,
+            (205, _) => Framing::Length(0),
+            // A handler may answer HEAD without making the body, whose length is then not zero.
+            (_, Some(bytes)) if bytes.is_empty() && mode.head_only => {
+                stated().unwrap_or(Framing::Unstated)
+            }
+            (_, Some(bytes)) => Framing::Length(bytes.len() as u64),
+            (_, None) if mode.http10 => stated().unwrap_or(Framing::Unstated),
+            (_, None) => stated().unwrap_or(Framing::Chunked),
         };
-        let framing = match (head.status, length) {
-            (StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED, _) => Framing::NoBody,
-            (_, Some(length)) => Framing::Length(length),
-            (_, None) if terms.http10 => Framing::Close,
-            (_, None) => Framing::Chunks,
-        };
-        terms.keep_alive &= framing != Framing::Close && !has_option(&head.headers, "close");
-        let sent_as = match terms.head_only {
-            true => Framing::NoBody,
-            false => framing,
-        };
-        let body = bytes.filter(|_| sent_as != Framing::NoBody);
-        let (copied, kept) = match body.unwrap_or_default() {
-            body if body.len() <= COPIED_BODY => (body, Bytes::default()),
-            body => (Bytes::default(), body),
-        };
+        let has_body = mode.allows_body(head.status);
+        let ends_by_closing = has_body && framing == Framing::Unstated;
+        mode.keep_alive &= !ends_by_closing && !list_has(&head.headers, CONNECTION, "close");
+        self.chunked = has_body && framing == Framing::Chunked;
+
+        let mut copied = bytes.filter(|_| has_body).unwrap_or_default();
+        if copied.len() > COPIED_BODY {
+            self.back = mem::take(&mut copied);
+        }
         self.front.reserve(USUAL_HEAD + copied.len());
-        self.write_head(head, framing, *terms);
+        self.push_head(head, framing, *mode);
         self.front.extend_from_slice(&copied);
-        self.back = kept;
-        self.chunked = sent_as == Framing::Chunks;
-        sent_as
     }
 
-    fn write_head(&mut self, head: &response::Parts, framing: Framing, terms: Terms) {
+    fn push_head(&mut self, head: &response::Parts, framing: Framing, mode: ResponseMode) {
         let out = &mut self.front;
         let mut put = |pieces: &[&[u8]]| pieces.iter().for_each(|it| out.extend_from_slice(it));
         let version = &VERSION[usize::from(mem::take(&mut self.probed))..];
@@ -156,22 +159,22 @@ impl Outbox {
         if !head.headers.contains_key(DATE) {
             with_date(|date| put(&[b"date: ", date.as_bytes(), b"\r\n"]));
         }
-        if !terms.keep_alive {
+        if !mode.keep_alive {
             put(&[b"connection: close\r\n"]);
-        } else if terms.http10 {
+        } else if mode.http10 {
             put(&[b"connection: keep-alive\r\n"]);
         }
         match framing {
             Framing::Length(length) => {
                 write!(out, "content-length: {length}\r\n\r\n").expect("a Vec takes any write");
             }
-            Framing::Chunks => put(&[b"transfer-encoding: chunked\r\n\r\n"]),
-            Framing::NoBody | Framing::Close => put(&[b"\r\n"]),
+            Framing::Chunked => put(&[b"transfer-encoding: chunked\r\n\r\n"]),
+            Framing::Unstated => put(&[b"\r\n"]),
         }
     }
 
     /// Queues a piece of a streamed body. An empty piece is its end.
-    pub(super) fn stream(&mut self, piece: &[u8]) {
+    pub(super) fn push_piece(&mut self, piece: &[u8]) {
         if !self.chunked {
             return self.front.extend_from_slice(piece);
         }
@@ -184,20 +187,15 @@ impl Outbox {
     }
 }
 
-pub(super) fn stated_length(head: &response::Parts) -> Option<u64> {
+pub(crate) fn stated_length(head: &response::Parts) -> Option<u64> {
     decimal(head.headers.get(CONTENT_LENGTH)?.as_bytes())
-}
-
-fn has_option(headers: &HeaderMap, option: &str) -> bool {
-    let values = headers.get_all(CONNECTION).into_iter();
-    values
-        .flat_map(|value| value.as_bytes().split(|&byte| byte == b','))
-        .any(|it| it.trim_ascii().eq_ignore_ascii_case(option.as_bytes()))
 }
 
 /// Each thread formats the date once a second.
 fn with_date(then: impl FnOnce(&str)) {
-    thread_local!(static CACHED: RefCell<(u64, String)> = const { RefCell::new((u64::MAX, String::new())) });
+    thread_local! {
+        static CACHED: RefCell<(u64, String)> = const { RefCell::new((u64::MAX, String::new())) };
+    }
 
     let elapsed = SystemTime::now().duration_since(UNIX_EPOCH);
     let elapsed = elapsed.unwrap_or_default();
