@@ -66,17 +66,18 @@ fn load(name: &'static str, path: &'static str, connections: usize) -> Load {
 }
 
 fn few_connections() {
-    load("short replies", "/", 64).against_axum([Target::Times(1.5), Target::None]);
+    load("short replies", "/", 64).against_axum([Target::None; 2]);
 }
 
 fn few_connections_tiny() {
-    let (peer, targets) = (contenders::tiny_http(2), [Target::Times(2.0), Target::None]);
+    let (peer, targets) = (contenders::tiny_http(2), [Target::None; 2]);
     load("short replies", "/", 64).compare(&versioned("tiny_http"), peer, targets);
 }
 
 fn few_connections_ceiling() {
     let name = "an epoll loop that does no work";
-    load("short replies", "/", 64).compare(name, ceiling::start(), [Target::None; 2]);
+    let targets = [Target::Times(0.95), Target::None];
+    load("short replies", "/", 64).compare(name, ceiling::start(), targets);
 }
 
 fn many_connections() {
