@@ -64,7 +64,8 @@ fn rest(query: &str) -> Result<Response<Body>, BoxError> {
 fn graphql(body: &[u8]) -> Result<Response<Body>, BoxError> {
     let body: Value = serde_json::from_slice(body).unwrap_or_default();
     let query = body["query"].as_str().unwrap_or("");
-    let argument = (query.split_once("plan(stops:")).and_then(|(_, rest)| rest.split_once(')'));
+    let after_name = query.split_once("plan(stops:");
+    let argument = after_name.and_then(|(_, rest)| rest.split_once(')'));
     let Some(search) = argument.and_then(|(stops, _)| Search::new(stops)) else {
         let message = format!("ask for plan(stops: N), from 2 to {MAX_STOPS}");
         return reply(
