@@ -1,4 +1,4 @@
-//! Each recipe against the real library.
+//! The recipes that need no server, each against the real library.
 
 #[path = "../../support/mod.rs"]
 mod support;
@@ -55,40 +55,6 @@ fn a_live_replica_beats_a_mute_one() {
         first_reply(&[&mute_name, &live_name]).unwrap().unwrap(),
         b"reply"
     );
-}
-
-#[test]
-fn an_endless_sqlite_query_is_interrupted_and_the_connection_works_afterwards() {
-    const ENDLESS: &str = "WITH RECURSIVE n(i) AS (VALUES(1) UNION ALL SELECT i + 1 FROM n) \
-        SELECT count(*) FROM n";
-    let connection = rusqlite::Connection::open_in_memory().unwrap();
-    let number = |sql| connection.query_row(sql, [], |row| row.get::<_, i64>(0));
-    timeout(cut_short(|| sqlite(&connection, |_| number(ENDLESS))));
-    assert_eq!(number("SELECT 6"), Ok(6));
-
-    // SQLite forgets an interrupt that comes before the statement.
-    let token = Token::root();
-    let begins_late = |_: &_| {
-        token.cancel();
-        thread::sleep(20 * MS);
-        number(ENDLESS)
-    };
-    cancelled(token.run(|| sqlite(&connection, begins_late)));
-    assert_eq!(number("SELECT 7"), Ok(7));
-}
-
-#[test]
-fn connecting_to_a_mute_postgres_server_is_bounded() {
-    let mute = TcpListener::bind("127.0.0.1:0").unwrap();
-    let port = mute.local_addr().unwrap().port();
-    let config = format!("host=127.0.0.1 port={port} user=nobody")
-        .parse()
-        .unwrap();
-    let error = cut_short(|| postgres_connect(config)).err().unwrap();
-    assert!(matches!(
-        hardstop::Error::find(&*error),
-        Some(hardstop::Error::Timeout(_))
-    ));
 }
 
 #[test]
