@@ -73,7 +73,7 @@ pub mod fetch;
 pub mod io;
 pub mod net;
 pub mod process;
-#[cfg(all(unix, feature = "server"))]
+#[cfg(feature = "server")]
 pub mod server;
 pub mod sync;
 pub mod testing;
