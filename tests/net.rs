@@ -190,10 +190,17 @@ fn a_stream_whose_peer_has_reset_can_be_taken_over() {
     hardstop::io::wait_readable(&near).unwrap();
     let mut stream = TcpStream::from_std(near).unwrap();
     stream.set_nodelay(true).unwrap();
-    assert_eq!(
-        stream.read(&mut [0]).unwrap_err().kind(),
-        ErrorKind::ConnectionReset
-    );
+    if close_can_reset() {
+        assert_eq!(stream.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+    }
+}
+
+#[test]
+fn a_cut_stream_that_is_not_reset_at_once_is_set_to_be_when_it_closes() {
+    let (mut stream, _far) = pair();
+    timeout(with_timeout(MS, || stream.read(&mut [0])));
+    let socket = socket2::SockRef::from(&stream);
+    assert!(socket.peer_addr().is_err() || socket.linger().unwrap() == Some(Duration::ZERO));
 }
 
 #[test]

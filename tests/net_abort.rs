@@ -40,6 +40,9 @@ fn no_reset_comes_after_a_guard_has_returned() {
     use std::net;
     use std::time::{Duration, Instant};
 
+    if is_gvisor() {
+        return; // There a cut does not show in `peer_addr`.
+    }
     let listener = net::TcpListener::bind("127.0.0.1:0").unwrap();
     let open = || {
         let near = net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();

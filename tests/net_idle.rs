@@ -62,6 +62,9 @@ fn a_slow_upload_survives_the_idle_timeout_and_a_gap_does_not() {
 #[cfg(target_os = "linux")]
 #[test]
 fn a_local_peer_that_reads_too_little_for_tcp_to_tell_is_not_idle() {
+    if is_gvisor() {
+        return; // It does not report these counts.
+    }
     let (mut stream, mut far) = pair();
     stream.set_idle_timeout(Some(IDLE)).unwrap();
     let receiver = thread::spawn(move || {
@@ -95,11 +98,10 @@ fn trickle(mut stream: impl Write) {
 
 /// Waits on `stream` for the reply to what `upload` trickles, and then for one that never comes.
 fn awaits_reply(
-    stream: &hardstop::net::TcpStream,
+    mut stream: &hardstop::net::TcpStream,
     mut far: std::net::TcpStream,
     upload: impl FnOnce() + Send,
 ) {
-    let mut stream = stream;
     stream.set_idle_timeout(Some(IDLE)).unwrap();
     thread::scope(|threads| {
         threads.spawn(upload);
@@ -128,6 +130,9 @@ fn a_reader_is_not_idle_while_a_clone_writes() {
 #[cfg(target_os = "linux")]
 #[test]
 fn a_reader_is_not_idle_while_a_duplicate_of_its_descriptor_writes() {
+    if is_gvisor() {
+        return; // It does not report these counts.
+    }
     let (near, far) = connected();
     let stream = hardstop::net::TcpStream::from_std(near.try_clone().unwrap()).unwrap();
     awaits_reply(&stream, far, || trickle(near));

@@ -39,7 +39,7 @@ macro_rules! stream_api {
             /// On Linux and macOS, the peer taking bytes that were written earlier counts too, so a
             /// slow upload survives. On Linux, a TCP peer on loopback is seen to take each byte. Any
             /// other shows only when it has freed a good part of its buffer, often tens of kilobytes,
-            /// so allow it the time for that.
+            /// so allow it the time for that. Windows and gVisor show only that a write has found room.
             ///
             /// # Errors
             ///
