@@ -191,7 +191,10 @@ fn a_stream_whose_peer_has_reset_can_be_taken_over() {
     let mut stream = TcpStream::from_std(near).unwrap();
     stream.set_nodelay(true).unwrap();
     if close_can_reset() {
-        assert_eq!(stream.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+        assert_eq!(
+            stream.read(&mut [0]).unwrap_err().kind(),
+            ErrorKind::ConnectionReset
+        );
     }
 }
 

@@ -227,3 +227,16 @@ pub fn is_gvisor() -> bool {
     let version = std::fs::read_to_string("/proc/version");
     version.is_ok_and(|version| version.contains("Sun Jan 10 15:06:54 PST 2016"))
 }
+
+/// Whether closing with `SO_LINGER` 0 resets a connection, as every system documents. Wine shuts a
+/// socket down before it closes it, so there the peer reads end of file first.
+pub fn close_can_reset() -> bool {
+    if !cfg!(windows) {
+        return true;
+    }
+    let (near, mut far) = connected();
+    let socket = socket2::Socket::from(near);
+    socket.set_linger(Some(Duration::ZERO)).unwrap();
+    drop(socket);
+    io::Read::read(&mut far, &mut [0]).is_err()
+}
