@@ -2,11 +2,14 @@
 //!
 //! `cargo run --release -p soak -- [SECONDS [SEED]]`. The seed fixes each thread's choices, though
 //! not the schedule. Any panic that was not planned ends the run as a failure.
+//!
+//! `cargo run --release -p soak -- race [COUNT [SEED]]` runs only the race of `interrupt`.
 
 mod bound;
 mod child_steps;
 mod core_steps;
 mod footprint;
+mod interrupt_steps;
 mod io_steps;
 mod peer;
 mod pool_steps;
@@ -27,6 +30,7 @@ const WORKERS: u64 = 8;
 const BUSY_THREADS: usize = 2;
 /// A step that takes this long has lost its stop. Every budget is under 50 ms.
 const LOST: Duration = Duration::from_secs(10);
+const USAGE: &str = "usage: soak [SECONDS [SEED]] or soak race [COUNT [SEED]]";
 const PLANNED: &str = "planned";
 
 /// What the steps share.
@@ -40,7 +44,7 @@ struct World {
 
 type Step = fn(&World, &mut Rng);
 
-const STEPS: [(&str, Step); 16] = [
+const STEPS: [(&str, Step); 17] = [
     ("nested scopes", core_steps::nested_scopes),
     ("token tree", core_steps::token_tree),
     ("helper", core_steps::helper),
@@ -48,6 +52,7 @@ const STEPS: [(&str, Step); 16] = [
     ("drain", pool_steps::drain),
     ("interrupting pool", pool_steps::interrupting_pool),
     ("hook", core_steps::hook),
+    ("interrupt", interrupt_steps::step),
     ("sub-tasks", core_steps::sub_tasks),
     ("channel", core_steps::channel),
     ("stream", io_steps::stream),
@@ -61,14 +66,27 @@ const STEPS: [(&str, Step); 16] = [
 
 fn main() -> Result<(), Box<dyn Error>> {
     child_steps::exit_if_asked();
-    let mut arguments = env::args().skip(1).map(|argument| {
-        (argument.parse::<u64>())
-            .map_err(|_| format!("usage: soak [SECONDS [SEED]], not {argument:?}"))
-    });
-    let duration = Duration::from_secs(arguments.next().unwrap_or(Ok(20))?);
-    let seed = arguments.next().unwrap_or_else(|| Ok(fastrand::u64(..)))?;
-    println!("soaking for {duration:?} with seed {seed}");
+    let mut arguments = env::args().skip(1).peekable();
+    let is_race_only = arguments.next_if_eq("race").is_some();
+    let mut number_or = |default: u64| match arguments.next() {
+        Some(argument) => argument
+            .parse()
+            .map_err(|_| format!("{USAGE}, not {argument:?}")),
+        None => Ok(default),
+    };
+    let amount = number_or(if is_race_only { 100_000 } else { 20 })?;
+    let seed = number_or(fastrand::u64(..))?;
     fail_on_unplanned_panics();
+    if is_race_only {
+        println!("racing {amount} times with seed {seed}");
+        println!(
+            "{:?}",
+            interrupt_steps::races(amount, &mut Rng::with_seed(seed))
+        );
+        return Ok(());
+    }
+    let duration = Duration::from_secs(amount);
+    println!("soaking for {duration:?} with seed {seed}");
 
     let before = Footprint::now()?;
     // On a thread that ends, so that no timer of this one stays with the watchdog.
