@@ -1,4 +1,4 @@
-//! Five ways that work ends on time: `cargo run --example tour`.
+//! Six ways that work ends on time: `cargo run --example tour`.
 
 use std::error::Error;
 use std::io::{Read, Write};
@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use hardstop::net::TcpStream;
-use hardstop::{Pool, Token, check, with_timeout};
+use hardstop::{Pool, Token, check, interrupt, with_timeout};
 
 const BUDGET: Duration = Duration::from_millis(100);
 
@@ -15,6 +15,9 @@ type Outcome = Result<(), Box<dyn Error>>;
 
 fn main() {
     let pool = Pool::new(1);
+    if cfg!(target_os = "linux") {
+        show("Somebody else's read", foreign_read);
+    }
     show("A busy loop", busy_loop);
     show("A dribbling peer", dribbling_peer);
     show("A cancel from another thread", cancel);
@@ -27,6 +30,14 @@ fn show(title: &str, step: impl FnOnce() -> Outcome) {
     let error = step().expect_err("only a stop ends each step");
     let millis = start.elapsed().as_secs_f64() * 1e3;
     println!("{title:<29} {millis:>6.1} ms  {error}");
+}
+
+/// std's stream stands for any client that hides its socket, and the listener never answers.
+fn foreign_read() -> Outcome {
+    let silent = TcpListener::bind("127.0.0.1:0")?;
+    let mut client = std::net::TcpStream::connect(silent.local_addr()?)?;
+    with_timeout(BUDGET, || interrupt(|| client.read_exact(&mut [0])))??;
+    Ok(())
 }
 
 fn busy_loop() -> Outcome {
@@ -64,7 +75,7 @@ fn cancel() -> Outcome {
     Ok(token.run(|| hardstop::sleep(Duration::MAX))?)
 }
 
-/// std's sleep stands for foreign code: nothing can wake it. It keeps the pool's only helper.
+/// Not even `interrupt` can end std's sleep. The caller leaves, and the pool's only helper is lost.
 fn stuck_call(pool: &Pool) -> Outcome {
     Ok(pool.call(BUDGET, || thread::sleep(Duration::MAX))?)
 }

@@ -1,37 +1,45 @@
 //! Deadlines and cancellation for synchronous code, with no async runtime.
 //!
-//! One scope bounds everything under it: loops, sockets, name lookups, sub-tasks, child processes,
-//! database calls and HTTP. A scope *stops* when its deadline passes or it is cancelled.
+//! One scope bounds everything under it: database calls, loops, sockets, name lookups, sub-tasks,
+//! child processes and HTTP. A scope *stops* when its deadline passes or it is cancelled.
+//!
+//! On Linux, [`interrupt`] ends a blocking call in a library that knows nothing of this crate:
 //!
 //! ```
-//! use hardstop::{Error, check, with_timeout};
-//! use std::time::Duration;
+//! use hardstop::{interrupt, with_timeout};
+//! use std::{io::Read, net::TcpListener, net::TcpStream, time::Duration};
 //!
-//! fn search() -> Result<u64, Error> {
-//!     loop {
-//!         check()?;
-//!         // ...one step of the work...
-//!     }
-//! }
-//!
-//! let error = with_timeout(Duration::from_millis(10), search).unwrap_err();
-//! println!("{error}"); // timed out after 10ms (set at src/main.rs:11:13)
+//! # if cfg!(not(target_os = "linux")) { return Ok(()); }
+//! let silent = TcpListener::bind("127.0.0.1:0")?; // a server that never answers
+//! let mut client = TcpStream::connect(silent.local_addr()?)?; // or a redis::Connection, or ...
+//! let reply = with_timeout(Duration::from_millis(10), || {
+//!     interrupt(|| client.read_to_end(&mut Vec::new()))
+//! });
+//! // timed out after 10ms (set at src/main.rs:7:17) while waiting on 127.0.0.1:40213
+//! println!("{}", reply.unwrap_err());
+//! # Ok::<(), std::io::Error>(())
 //! ```
 //!
-//! # Three ways to stop work
+//! # Ways to stop work
 //!
 //! | The work is | Use | At the deadline |
 //! |---|---|---|
+//! | a library that waits on a connection or a child | [`interrupt`] | that is cut, and the call fails |
 //! | your own loop | [`check`] | the next check fails |
-//! | blocked on something with a kill switch | `net`, `io`, `process`, [`channel`], [`sync`], [`interrupt_with`] | the call is woken, and fails |
-//! | foreign code that cannot be stopped | [`call`], [`Pool`] | the caller leaves; the helper stays counted |
+//! | your own blocking call | `net`, `io`, `process`, [`channel`], [`sync`], [`sleep`] | the call is woken, and fails |
+//! | a library with a kill switch | [`interrupt_with`] | the switch is pressed |
+//! | anything else | [`call`], [`Pool`] | the caller leaves; the helper stays counted |
+//!
+//! [`interrupt`] cannot cut a name lookup, a lock, a sleep, a file or a computation, and on other
+//! systems it cuts nothing. Where the caller must leave on time whatever the work does, use a pool
+//! with [`PoolBuilder::interrupt`].
 //!
 //! A [`Token`] is a scope as a value: cancel it from another thread, or carry it to one.
 //! [`thread`] starts sub-tasks that inherit the scope, and [`testing`] has a manual clock.
 //!
-//! A scope does not stop a std or foreign blocking call, and does not reach a thread that was
-//! started by [`std::thread::spawn`]. Use [`call`] for the first, and [`Token::inherit`] for the
-//! second.
+//! A scope alone does not stop a std or foreign blocking call, and does not reach a thread that was
+//! started by [`std::thread::spawn`]. Use [`interrupt`] or [`call`] for the first, and
+//! [`Token::inherit`] for the second.
 //!
 //! # Features
 //!

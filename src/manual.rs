@@ -1,5 +1,7 @@
 //! Runs the code in the manual as doctests. The `recipes` crate does so for `docs/recipes.md`.
 
+// Its first example ends only where `interrupt` can cut.
+#[cfg(target_os = "linux")]
 #[doc = include_str!("../README.md")]
 struct Readme;
 
