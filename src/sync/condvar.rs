@@ -5,7 +5,7 @@ use std::fmt;
 use super::MutexGuard;
 use super::queue::WaitQueue;
 use crate::error::Error;
-use crate::scope::{self, Token};
+use crate::scope;
 
 /// A condition variable whose wait obeys the current scope.
 ///
@@ -56,7 +56,7 @@ impl Condvar {
     pub fn wait<T: ?Sized>(&self, guard: &mut MutexGuard<'_, T>) -> Result<(), Error> {
         scope::check()?;
         let unlock = || MutexGuard::unlock(guard);
-        let result = self.queue.wait_for_notification(Token::current(), unlock);
+        let result = self.queue.wait_for_notification(unlock);
         MutexGuard::relock(guard);
         result
     }

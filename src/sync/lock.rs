@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::queue::{Access, WaitQueue};
 use crate::error::Error;
-use crate::scope::{self, Token};
+use crate::scope;
 
 /// Most locks are held for less time than it takes to fall asleep, so a thread tries this many more
 /// times before it queues. It never yields, which on a busy core could take it far past its deadline.
@@ -65,7 +65,7 @@ impl<'a, G, F: Fn() -> Option<G>> LockRequest<'a, F> {
         scope::check()?;
         match self.try_lock() {
             Some(locked) => Ok(locked),
-            None => self.wait(Token::current),
+            None => self.wait(),
         }
     }
 
@@ -73,13 +73,12 @@ impl<'a, G, F: Fn() -> Option<G>> LockRequest<'a, F> {
     pub(super) fn lock_shielded(self) -> Locked<'a, G> {
         match self.try_lock() {
             Some(locked) => locked,
-            None => self.wait(|| None).expect("only a scope fails a wait"),
+            None => scope::shield(|| self.wait()).expect("nothing stops a shield"),
         }
     }
 
-    /// `scope` is a function because it may allocate, which a short wait should not have to.
     #[cold]
-    fn wait(self, scope: fn() -> Option<Token>) -> Result<Locked<'a, G>, Error> {
+    fn wait(self) -> Result<Locked<'a, G>, Error> {
         for _ in 0..SPIN_ATTEMPTS {
             for _ in 0..SPINS_PER_ATTEMPT {
                 hint::spin_loop();
@@ -90,7 +89,7 @@ impl<'a, G, F: Fn() -> Option<G>> LockRequest<'a, F> {
         }
         let has_room = || self.access == Access::Shared;
         let attempt = || self.attempt();
-        self.queue.acquire(scope(), self.access, attempt, has_room)
+        self.queue.acquire(self.access, attempt, has_room)
     }
 
     #[inline]

@@ -26,7 +26,7 @@ use std::time::Duration;
 use crate::error::Error;
 use crate::primitives::atomic::{AtomicBool, AtomicUsize};
 use crate::primitives::{Generation, Mutex, MutexGuard, Signal, Time, now, tuning};
-use crate::scope::Token;
+use crate::scope::{self, Token};
 
 /// The first waiter is asleep, or about to be.
 const WAKE_ON_RELEASE: usize = 1;
@@ -61,8 +61,8 @@ struct Waiters {
 }
 
 /// One thread's wait.
-pub(super) struct Waiter {
-    /// `None` if nothing can stop the wait.
+struct Waiter {
+    /// Lets a notification pass over a waiter that has stopped. Only a condition variable sets it.
     scope: Option<Token>,
     /// Changes only under the queue's lock.
     is_woken: AtomicBool,
@@ -80,16 +80,10 @@ impl Waiter {
         })
     }
 
-    /// Blocks until the waiter is woken. Fails if its scope has stopped, woken or not.
+    /// Blocks until the waiter is woken. Fails if the current scope has stopped, woken or not.
     fn sleep(&self) -> Result<(), Error> {
         let is_woken = || self.is_woken.load(Relaxed);
-        match &self.scope {
-            Some(scope) => scope.clone().block_on(&self.signal, Time::NEVER, is_woken),
-            None => {
-                self.signal.wait_until(Time::NEVER, is_woken);
-                Ok(())
-            }
-        }
+        scope::block_on(&self.signal, Time::NEVER, is_woken)
     }
 }
 
@@ -118,13 +112,12 @@ impl WaitQueue {
         self.state.load(Relaxed) / ONE_EXCLUSIVE
     }
 
-    /// Queues, and waits until `try_acquire` succeeds or `scope` stops.
+    /// Queues, and waits until `try_acquire` succeeds or the current scope stops.
     ///
     /// `has_room` says whether the next waiter could succeed too, before anything is released. Both
     /// functions run under the queue's lock.
     pub(super) fn acquire<G>(
         &self,
-        scope: Option<Token>,
         access: Access,
         try_acquire: impl Fn() -> Option<G>,
         has_room: impl FnOnce() -> bool,
@@ -133,7 +126,7 @@ impl WaitQueue {
             Access::Exclusive => ONE_EXCLUSIVE,
             Access::Shared => 0,
         };
-        let waiter = Waiter::new(scope);
+        let waiter = Waiter::new(None);
         let mut waiters = self.lock();
         if waiters.list.is_empty() {
             waiters.first_since = now();
@@ -211,13 +204,9 @@ impl WaitQueue {
         first.signal.notify();
     }
 
-    /// Queues, calls `unlock`, and waits until it is notified or `scope` stops, whichever is first.
-    pub(super) fn wait_for_notification(
-        &self,
-        scope: Option<Token>,
-        unlock: impl FnOnce(),
-    ) -> Result<(), Error> {
-        let waiter = Waiter::new(scope);
+    /// Queues, calls `unlock`, and waits for a notification or the stop of the current scope.
+    pub(super) fn wait_for_notification(&self, unlock: impl FnOnce()) -> Result<(), Error> {
+        let waiter = Waiter::new(Token::current());
         let mut waiters = self.lock();
         waiters.list.push_back(waiter.clone());
         self.update(|_| WAKE_ON_RELEASE);

@@ -11,7 +11,7 @@ use std::{fmt, mem};
 use super::queue::{Access, WaitQueue, model_is_failing};
 use crate::error::Error;
 use crate::primitives::atomic::AtomicUsize;
-use crate::scope::{self, Token};
+use crate::scope;
 
 /// More is as good as no limit. The other half of the range is room for the permits that are out.
 const MAX_FREE: usize = usize::MAX / 2;
@@ -125,8 +125,7 @@ impl Semaphore {
     fn wait(&self) -> Result<Permit<'_>, Error> {
         let take = || self.take_leaving(0);
         let has_room = || self.free.load(Relaxed) > 0;
-        let scope = Token::current();
-        self.queue.acquire(scope, Access::Exclusive, take, has_room)
+        self.queue.acquire(Access::Exclusive, take, has_room)
     }
 
     /// Takes a permit if more than `reserved` are free.
