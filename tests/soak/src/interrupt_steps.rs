@@ -3,7 +3,7 @@
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -15,16 +15,19 @@ use socket2::SockRef;
 use crate::World;
 
 const NEIGHBOURS: usize = 2;
-const RACES_PER_STEP: u64 = 10;
+/// Each spends most of its time waiting, and is one more neighbour to the others.
+const RACERS: u64 = 4;
+const RACES_PER_STEP: u64 = 12;
+const LONGEST_BUDGET: Duration = Duration::from_millis(20);
 
 /// How the races ended.
 #[derive(Debug, Default)]
 pub(crate) struct Tally {
-    in_time: u64,
+    in_time: AtomicU64,
     /// The scope stopped, but the reply came before the cut.
-    late: u64,
-    cut: u64,
-    neighbours_connections: u64,
+    late: AtomicU64,
+    cut: AtomicU64,
+    neighbours_connections: AtomicU64,
 }
 
 /// Asks for one byte to be written to a stream after a delay.
@@ -36,35 +39,56 @@ pub(crate) fn step(world: &World, rng: &mut Rng) {
 }
 
 pub(crate) fn races(count: u64, rng: &mut Rng) -> Tally {
-    let (done, mut tally) = (AtomicBool::new(false), Tally::default());
-    let (replier, orders): (Replier, _) = unbounded();
+    let (done, tally) = (AtomicBool::new(false), Tally::default());
     thread::scope(|threads| {
-        threads.spawn(|| {
-            for (mut stream, delay) in orders {
-                thread::sleep(delay);
-                // The other end may have been cut, and whoever reads it judges that.
-                let _ = stream.write_all(b".");
+        for _ in 0..NEIGHBOURS {
+            threads.spawn(|| neighbour(&done, &tally));
+        }
+        thread::scope(|racers| {
+            for index in 0..RACERS {
+                let (share, rng, tally) = ((count + index) / RACERS, rng.fork(), &tally);
+                racers.spawn(move || racer(share, rng, tally));
             }
         });
-        let neighbours = [(); NEIGHBOURS].map(|()| threads.spawn(|| neighbour(&done)));
-        let listener = listen();
-        let bystander = connected(&listener);
-        for _ in 0..count {
-            race(&listener, &replier, rng, &mut tally);
-            // A look that outlived `interrupt` would find the thread here.
-            exchange(&bystander, &replier, micros(rng, 100));
-        }
-        drop(replier);
         done.store(true, Relaxed);
-        tally.neighbours_connections = neighbours.map(|it| it.join().unwrap()).iter().sum();
     });
     tally
 }
 
-fn race(listener: &TcpListener, replier: &Replier, rng: &mut Rng, tally: &mut Tally) {
+fn racer(count: u64, mut rng: Rng, tally: &Tally) {
+    let (replier, orders): (Replier, _) = unbounded();
+    let replies = thread::spawn(|| {
+        for (mut stream, delay) in orders {
+            thread::sleep(delay);
+            // The other end may have been cut, and whoever reads it judges that.
+            let _ = stream.write_all(b".");
+        }
+    });
+    let listener = listen();
+    let bystander = connected(&listener);
+    let mut budget = Duration::from_micros(500);
+    for _ in 0..count {
+        // The budget follows the reply, however busy the machine is. Two races in three expire.
+        let was_in_time = race(budget, &listener, &replier, &mut rng, tally);
+        let factor = if was_in_time { 0.8 } else { 1.12 };
+        budget = budget.mul_f64(factor).min(LONGEST_BUDGET);
+        // A look that outlived `interrupt` would find the thread here.
+        exchange(&bystander, &replier, micros(&mut rng, 100));
+    }
+    drop(replier);
+    replies.join().unwrap();
+}
+
+/// Whether the read ended in time.
+fn race(
+    budget: Duration,
+    listener: &TcpListener,
+    replier: &Replier,
+    rng: &mut Rng,
+    tally: &Tally,
+) -> bool {
     let (near, far) = connected(listener);
-    let (budget, closes_early) = (micros(rng, 600), rng.bool());
-    // The reply comes from well before the deadline until after the look that follows it.
+    let closes_early = rng.bool();
     let order = (far.try_clone().unwrap(), micros(rng, 500));
     let (mut reading, mut outcome) = (Some(near.try_clone().unwrap()), None);
     let work = || {
@@ -81,19 +105,21 @@ fn race(listener: &TcpListener, replier: &Replier, rng: &mut Rng, tally: &mut Ta
     if let Err(stop) = &result {
         assert!(start.elapsed() >= budget, "early: {stop}");
     }
-    match (result, outcome) {
+    let counter = match (&result, outcome) {
         (Ok(()), outcome) => {
             outcome.unwrap().expect("a read that was cut gave `Ok`");
             exchange(&(near, far), replier, micros(rng, 100));
-            tally.in_time += 1;
+            &tally.in_time
         }
         (Err(stop), Some(Err(_))) => {
             let peer = listener.local_addr().unwrap().to_string();
             assert!(stop.to_string().contains(&peer), "{stop}");
-            tally.cut += 1;
+            &tally.cut
         }
-        (Err(_), _) => tally.late += 1,
-    }
+        (Err(_), _) => &tally.late,
+    };
+    counter.fetch_add(1, Relaxed);
+    result.is_ok()
 }
 
 fn exchange((near, far): &(TcpStream, TcpStream), replier: &Replier, delay: Duration) {
@@ -102,18 +128,17 @@ fn exchange((near, far): &(TcpStream, TcpStream), replier: &Replier, delay: Dura
     outcome.expect("a connection was cut after `interrupt` had returned");
 }
 
-/// Opens, uses and closes connections, and says how many.
-fn neighbour(done: &AtomicBool) -> u64 {
-    let (listener, mut count) = (listen(), 0);
+/// Opens, uses and closes connections.
+fn neighbour(done: &AtomicBool, tally: &Tally) {
+    let listener = listen();
     while !done.load(Relaxed) {
         let (near, far) = connected(&listener);
         for (mut from, mut to) in [(&near, &far), (&far, &near)] {
             let outcome = from.write_all(b".").and_then(|()| to.read_exact(&mut [0]));
             outcome.expect("a neighbour's connection was cut");
         }
-        count += 1;
+        tally.neighbours_connections.fetch_add(1, Relaxed);
     }
-    count
 }
 
 fn listen() -> TcpListener {
