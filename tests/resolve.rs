@@ -1,7 +1,5 @@
 //! Name lookups, with injected resolvers.
 
-#![cfg(unix)]
-
 mod support;
 
 use std::io::{self, ErrorKind};

@@ -53,7 +53,9 @@ fn one_callers_stop_does_not_fail_a_lookup_that_another_shares() {
         });
         let mine = token.run(|| lookup_number(&resolver));
         other.join().unwrap();
-        mine.inspect_err(|error| assert_eq!(Error::find(error), token.check().err().as_ref()))
-            .is_ok()
+        if let Err(error) = &mine {
+            assert_eq!(Error::find(error), token.check().err().as_ref());
+        }
+        mine.is_ok()
     });
 }

@@ -23,6 +23,8 @@ pub struct PoolBuilder {
     pub(super) max_per_key: usize,
     max_stuck_per_key: Option<usize>,
     pub(super) interrupt: bool,
+    /// Whether a job could be waiting for work that it has put in the queue.
+    pub(super) jobs_may_nest: bool,
 }
 
 impl Default for PoolBuilder {
@@ -36,6 +38,7 @@ impl Default for PoolBuilder {
             max_per_key: usize::MAX,
             max_stuck_per_key: None,
             interrupt: false,
+            jobs_may_nest: true,
         }
     }
 }
@@ -109,6 +112,14 @@ impl PoolBuilder {
     /// ```
     pub fn interrupt(mut self, on: bool) -> PoolBuilder {
         self.interrupt = on;
+        self
+    }
+
+    /// Promises that no job of this pool ever waits for another. Then anybody may queue, its own
+    /// helpers too, and its jobs need no tag.
+    #[cfg(feature = "server")]
+    pub(crate) fn independent_jobs(mut self) -> PoolBuilder {
+        self.jobs_may_nest = false;
         self
     }
 

@@ -83,8 +83,9 @@ impl Helper {
         if pending.was_queued && job.header().key.is_some() {
             self.refuse_if_key_is_stuck(&**job);
         }
-        // With no queue, nobody can wait for this job's helper, so the caller's tag says enough.
-        let own_tag = (options.queue > 0).then(|| lineage.tag_for(&self.pool, job));
+        // Unless the job's own calls could queue behind it, the caller's tag says enough.
+        let needs_own_tag = options.queue > 0 && options.jobs_may_nest;
+        let own_tag = needs_own_tag.then(|| lineage.tag_for(&self.pool, job));
         let tag = own_tag.as_ref().or(job.header().caller_tag.as_ref());
         job.run(tag, options.interrupt)
     }

@@ -196,7 +196,8 @@ impl Shared {
 
     /// Whether one of this pool's jobs is the caller, or has set the caller going.
     fn could_be_waiting_for(&self, job: &dyn Job) -> bool {
-        helper::is_helper_of(self) || lineage::has_ancestor_in(self, job)
+        self.options.jobs_may_nest
+            && (helper::is_helper_of(self) || lineage::has_ancestor_in(self, job))
     }
 
     #[cold]

@@ -79,9 +79,10 @@ impl Machine {
             return;
         };
         let (task, key) = (Some(started.unwrap()), None);
-        match self.is_full() {
-            true => self.queued.push_back(Call { gate, task, key }),
-            false => self.running.push(Call { gate, task, key }),
+        if self.is_full() {
+            self.queued.push_back(Call { gate, task, key });
+        } else {
+            self.running.push(Call { gate, task, key });
         }
     }
 
@@ -172,9 +173,10 @@ impl Machine {
         expected.busy = self.running.len();
         expected.stuck = self.running.iter().filter(|it| it.task.is_none()).count();
         expected.queued = self.queued.len();
-        expected.threads = match self.is_shut_down {
-            true => expected.busy,
-            false => expected.busy.max(expected.threads),
+        expected.threads = if self.is_shut_down {
+            expected.busy
+        } else {
+            expected.busy.max(expected.threads)
         };
         let has_begun = |call: &Call| call.gate.arrivals() == 1;
         let start = Instant::now();
