@@ -14,6 +14,7 @@ mod io_steps;
 mod peer;
 mod pool_steps;
 mod site;
+mod sync_steps;
 
 use std::error::Error;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -44,7 +45,7 @@ struct World {
 
 type Step = fn(&World, &mut Rng);
 
-const STEPS: [(&str, Step); 17] = [
+const STEPS: [(&str, Step); 20] = [
     ("nested scopes", core_steps::nested_scopes),
     ("token tree", core_steps::token_tree),
     ("helper", core_steps::helper),
@@ -55,6 +56,9 @@ const STEPS: [(&str, Step); 17] = [
     ("interrupt", interrupt_steps::step),
     ("sub-tasks", core_steps::sub_tasks),
     ("channel", core_steps::channel),
+    ("locks", sync_steps::locks),
+    ("condvar", sync_steps::condvar),
+    ("lease", sync_steps::lease),
     ("stream", io_steps::stream),
     ("pipe", io_steps::pipe),
     ("process", io_steps::process),
