@@ -50,6 +50,7 @@
 //! | `client` | a `ureq` agent whose requests obey the scope |
 //! | `fetch` | a fetcher with one budget per page, robots.txt and polite crawling |
 //! | `server` | an HTTP/1.1 server whose processing timeout always answers |
+//! | `tracing` | the caller's span on helpers, sub-tasks, hooks and fetch workers; an event for each stop |
 //! | `enough` | `enough::Stop` for [`Token`] |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
