@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use crate::error::Error;
 use crate::primitives::{Time, now};
-use crate::scope::{self, Action, Token};
+use crate::scope::{self, Action, OnStop};
 use crate::sys::readiness::{self, Ready, Source};
 use crate::sys::wakeup::WakeupFd;
 
@@ -32,9 +32,7 @@ pub(crate) fn for_any(sources: &[Source<'_>], until: Time) -> io::Result<Ready> 
     let safe_until = if scope::is_under_token() {
         now()
     } else {
-        now()
-            .plus(SHORT_WAIT)
-            .min(scope::deadline().map_or(Time::NEVER, Time::of))
+        now().plus(SHORT_WAIT).min(scope::system_deadline())
     };
     let ready = poll(sources, until.min(safe_until))?;
     scope::check_now()?;
@@ -46,16 +44,13 @@ pub(crate) fn for_any(sources: &[Source<'_>], until: Time) -> io::Result<Ready> 
 
 /// Polls the sources together with a descriptor that a stop makes readable.
 fn poll_with_wakeup(sources: &[Source<'_>], until: Time) -> io::Result<Ready> {
-    let Some(token) = Token::current() else {
-        return poll(sources, until);
-    };
     let wakeup = Arc::new(WakeupFd::new()?);
-    let watch = token.watch(wakeup.clone())?;
+    let _on_stop = OnStop::notify(wakeup.clone())?;
     let mut all: SmallVec<[Source<'_>; 8]> = SmallVec::from_slice(sources);
     all.push((wakeup.fd(), PollFlags::IN));
     // Waking itself at the deadline is quicker than being woken by the watchdog.
-    let mut ready = poll(&all, until.min(watch.token().system_deadline()))?;
-    watch.token().check_now()?;
+    let mut ready = poll(&all, until.min(scope::system_deadline()))?;
+    scope::check_now()?;
     ready.truncate(sources.len());
     Ok(ready)
 }

@@ -8,6 +8,8 @@ mod calls;
 mod clock;
 mod fetch;
 mod lease;
+#[cfg(unix)]
+mod net;
 mod pool;
 #[cfg(unix)]
 mod process;

@@ -188,6 +188,11 @@ pub(crate) fn may_stop() -> bool {
     with_current(|current| current.may_stop())
 }
 
+/// The current deadline, or never if it is on a manual clock.
+pub(crate) fn system_deadline() -> Time {
+    with_current(|current| current.system_deadline())
+}
+
 /// `false` if only a deadline on the system's clock can stop this thread.
 pub(crate) fn is_under_token() -> bool {
     with_current(|current| current.is_under_token())

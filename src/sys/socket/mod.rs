@@ -19,9 +19,11 @@ use rustix::io::{Errno, ioctl_fionbio};
 use rustix::net::RecvFlags;
 use socket2::{Domain, SockAddr, SockRef, Socket, Type};
 
-#[cfg(unix)]
-pub(crate) use reset::{reset, stop_reads_first, stop_writes};
+#[cfg(target_os = "linux")]
+pub(crate) use reset::reset;
 pub(crate) use reset::{reset_now, reset_on_close};
+#[cfg(unix)]
+pub(crate) use reset::{stop_reads_first, stop_writes};
 /// The standard library's trait for types that hold a descriptor, or on Windows a socket.
 #[cfg(unix)]
 pub(crate) use std::os::fd::AsFd as AsDescriptor;

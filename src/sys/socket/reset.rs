@@ -43,7 +43,7 @@ pub(crate) fn reset_on_close(socket: &Socket) -> io::Result<()> {
 }
 
 /// Wakes the calls that other code has blocked on `socket`, and ends the connection.
-#[cfg(unix)]
+#[cfg(target_os = "linux")]
 pub(crate) fn reset(socket: &Socket) -> io::Result<()> {
     if reset_now(socket)? {
         return Ok(());

@@ -8,6 +8,7 @@
 mod bound;
 mod child_steps;
 mod core_steps;
+mod duplex_steps;
 mod footprint;
 mod interrupt_steps;
 mod io_steps;
@@ -45,7 +46,7 @@ struct World {
 
 type Step = fn(&World, &mut Rng);
 
-const STEPS: [(&str, Step); 20] = [
+const STEPS: [(&str, Step); 21] = [
     ("nested scopes", core_steps::nested_scopes),
     ("token tree", core_steps::token_tree),
     ("helper", core_steps::helper),
@@ -60,6 +61,7 @@ const STEPS: [(&str, Step); 20] = [
     ("condvar", sync_steps::condvar),
     ("lease", sync_steps::lease),
     ("stream", io_steps::stream),
+    ("full-duplex stream", duplex_steps::full_duplex),
     ("pipe", io_steps::pipe),
     ("process", io_steps::process),
     ("running child", child_steps::running_child),
