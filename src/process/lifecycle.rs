@@ -284,18 +284,17 @@ impl Lifecycle {
             self.kill_all();
             state = self.state.lock();
         }
-        let cause = state.cause.clone().filter(|_| state.was_cut);
-        cause.map_or(Ok(()), Err)
+        state.check_not_cut()
     }
 
-    /// Has `poller` woken once the tree is over. If it already is, gives the cause, if there is one.
+    /// Has `poller` woken once the tree is over. Fails if it is, and a stop or a drop cut it short.
     pub(super) fn wake_when_over(&self, poller: &Arc<Poller>) -> Result<(), Error> {
         if !self.is_ours() {
             return Ok(());
         }
         let mut state = self.state.lock();
         if matches!(state.phase, Phase::Over) {
-            return state.cause.clone().map_or(Ok(()), Err);
+            return state.check_not_cut();
         }
         state.pollers.retain(|poller| poller.strong_count() > 0);
         state.pollers.push(Arc::downgrade(poller));
@@ -313,6 +312,11 @@ impl Lifecycle {
 }
 
 impl State {
+    fn check_not_cut(&self) -> Result<(), Error> {
+        let cause = self.cause.clone().filter(|_| self.was_cut);
+        cause.map_or(Ok(()), Err)
+    }
+
     fn kill_child(&mut self) -> io::Result<()> {
         if !matches!(self.phase, Phase::Running | Phase::Terminating(_)) {
             return Ok(());

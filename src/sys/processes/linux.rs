@@ -125,13 +125,10 @@ pub(crate) fn start_time_now() -> u64 {
     if !*IS_SHOWN {
         return 0;
     }
-    // SAFETY: all zeroes is a time, and the one pointer is to a local.
-    let (since_boot, ticks_per_second) = unsafe {
-        let mut since_boot: libc::timespec = std::mem::zeroed();
-        libc::clock_gettime(libc::CLOCK_BOOTTIME, &mut since_boot);
-        (since_boot, libc::sysconf(libc::_SC_CLK_TCK).max(0) as u64)
-    };
-    let millis = since_boot.tv_sec as u64 * 1000 + since_boot.tv_nsec as u64 / 1_000_000;
+    // SAFETY: the call takes no pointer.
+    let ticks_per_second = unsafe { libc::sysconf(libc::_SC_CLK_TCK) }.max(0) as u64;
+    let since_boot = read_clock(libc::CLOCK_BOOTTIME).unwrap_or_default();
+    let millis = since_boot.as_millis() as u64;
     // A tick early, in case the kernel rounds differently.
     (millis * ticks_per_second / 1000).saturating_sub(1)
 }
@@ -164,6 +161,27 @@ pub(crate) fn may_handle_term(pid: i32) -> bool {
     let caught = status.lines().find_map(|it| it.strip_prefix("SigCgt:"));
     let caught = caught.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok());
     caught.is_none_or(|mask| mask & (1 << (libc::SIGTERM - 1)) != 0)
+}
+
+/// Whether its main thread is running, or is in a call that only `SIGKILL` could interrupt.
+pub(crate) fn is_busy(pid: i32) -> bool {
+    Stat::read(pid).is_some_and(|stat| matches!(stat.field(STATE), Some('R' | 'D')))
+}
+
+/// The processor time that it has used.
+pub(crate) fn cpu_time(pid: i32) -> Option<Duration> {
+    let mut clock = 0;
+    // SAFETY: the pointer is to a local.
+    let has_clock = unsafe { libc::clock_getcpuclockid(pid, &mut clock) } == 0;
+    has_clock.then(|| read_clock(clock))?
+}
+
+fn read_clock(clock: libc::clockid_t) -> Option<Duration> {
+    // SAFETY: all zeroes is a time.
+    let mut time: libc::timespec = unsafe { std::mem::zeroed() };
+    // SAFETY: the pointer is to a local.
+    let was_read = unsafe { libc::clock_gettime(clock, &mut time) } == 0;
+    was_read.then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 
 /// What each of its descriptors refers to: a path, or a name such as `pipe:[1234]`.

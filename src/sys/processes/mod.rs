@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 pub(crate) use os::{all, children, find, has_variable, may_handle_term, start_time_now};
 #[cfg(target_os = "linux")]
-pub(crate) use os::{last_pid, open_files, pid_max, pids};
+pub(crate) use os::{cpu_time, is_busy, last_pid, open_files, pid_max, pids};
 
 /// Names one process, even after its pid has been reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -136,7 +136,7 @@ fn kill(pid: &str) {
 
 #[test]
 fn a_stop_kills_a_daemon_that_has_no_environment_and_no_pipe() {
-    // The pause is for the spawning thread, which marks the child once it gets a processor.
+    // The input is sent only once the spawning thread has marked the child.
     let mut command = sh(r#"read go; sh -c "$0" >/dev/null; exec sleep 60"#);
     command.arg(format!("env -i setsid {ORPHAN} $$ &"));
     let run = |command: &mut _| Runner::new().stdin("go\n").status(command);
@@ -217,5 +217,21 @@ fn where_sigchld_is_ignored_only_a_stop_kills() {
         let (result, pid) = cancel_when_ready(command, process::output);
         cancelled(result);
         assert!(!is_running(&pid));
+    });
+}
+
+#[test]
+fn a_daemon_that_is_forked_before_the_child_is_marked_is_killed_all_the_same() {
+    in_own_process(|| {
+        // On one processor, the child often runs before the thread that spawned it.
+        let mut one = rustix::thread::CpuSet::new();
+        one.set(rustix::thread::sched_getcpu());
+        rustix::thread::sched_setaffinity(None, &one).unwrap();
+        for _ in 0..50 {
+            let command = sh(&format!("env -i setsid {ORPHAN} $$ &"));
+            let (result, pid) = cancel_when_ready(command, process::output);
+            cancelled(result);
+            assert!(!is_running(&pid));
+        }
     });
 }

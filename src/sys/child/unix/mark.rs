@@ -99,7 +99,7 @@ mod limit {
         }
 
         /// `None` if its limits do not tell.
-        pub(super) fn is_limit_of(self, pid: i32) -> Option<bool> {
+        pub(in super::super) fn is_limit_of(self, pid: i32) -> Option<bool> {
             let mut has_other_mark = false;
             for resource in RESOURCES {
                 match prlimit(pid, resource, None) {

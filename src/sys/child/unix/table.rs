@@ -68,12 +68,12 @@ mod cursor {
 
     impl Cursor {
         /// The place of a child whose spawn began at `at`.
-        pub(in super::super) fn of_child(pid: i32, at: Time) -> Option<Cursor> {
-            Some(Cursor { last_pid: pid, at })
+        pub(in super::super) fn of_child(pid: i32, at: Time) -> Cursor {
+            Cursor { last_pid: pid, at }
         }
 
         pub(super) fn now() -> Option<Cursor> {
-            Cursor::of_child(processes::last_pid()?, now())
+            Some(Cursor::of_child(processes::last_pid()?, now()))
         }
 
         pub(super) fn after_reading(self) -> Cursor {
@@ -121,17 +121,12 @@ mod cursor {
 #[cfg(not(target_os = "linux"))]
 mod cursor {
     use super::Reading;
-    use crate::primitives::Time;
 
     /// Other systems do not say which pid they gave out last.
     #[derive(Clone, Copy)]
     pub(in super::super) enum Cursor {}
 
     impl Cursor {
-        pub(in super::super) fn of_child(_: i32, _: Time) -> Option<Cursor> {
-            None
-        }
-
         pub(super) fn now() -> Option<Cursor> {
             None
         }
@@ -145,10 +140,6 @@ mod cursor {
         }
 
         pub(in super::super) fn read(self) -> Option<Reading> {
-            match self {}
-        }
-
-        pub(in super::super) fn read_or_guess(self) -> Reading {
             match self {}
         }
     }

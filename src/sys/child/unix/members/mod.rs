@@ -12,12 +12,14 @@
 //! place, a member gets the mark before its children are listed: what it has forked by then is in
 //! the list, and what it forks afterwards inherits the mark.
 
+#[cfg(target_os = "linux")]
+mod new_child;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::mark::Mark;
 use super::table::{self, Cursor, Reading};
-use crate::primitives::Time;
 use crate::sys::processes::{self, Identity, Process, own_pid};
 
 /// Bounds the attempts to catch up with a machine that never stops starting processes.
@@ -57,14 +59,14 @@ impl Members {
         self.insert(root);
     }
 
-    /// Sets the limit of the child `pid`, whose spawn `began` a moment ago. `pipes` gives the inode
-    /// numbers of the pipes that are its stdout and stderr.
-    pub(super) fn mark_new_child(&mut self, pid: i32, began: Time, pipes: &dyn Fn() -> Vec<u64>) {
-        self.is_marked = self.mark.set_limit_of(pid);
-        self.birth = Cursor::of_child(pid, began);
-        if let Some(birth) = self.birth {
-            self.mark_early_forks(pid, birth, pipes);
-        }
+    /// Only Linux has a mark that is set after the spawn.
+    #[cfg(not(target_os = "linux"))]
+    pub(super) fn mark_new_child(
+        &mut self,
+        _: i32,
+        _: crate::primitives::Time,
+        _: &dyn Fn() -> Vec<u64>,
+    ) {
     }
 
     /// The child itself, if the table showed it.
@@ -153,41 +155,6 @@ impl Members {
         self.list.len() > known
     }
 
-    /// Passes the limit on to whatever the child forked before it had the limit itself, which happens
-    /// when this thread has to wait for a processor just after the spawn.
-    ///
-    /// So early, nobody else has had the chance to join the child's group or to be sent its pipes, so
-    /// those count as evidence too.
-    fn mark_early_forks(&mut self, pid: i32, birth: Cursor, pipes: &dyn Fn() -> Vec<u64>) {
-        for _ in 0..MOST_READINGS {
-            let reading = birth.read_or_guess();
-            if reading.processes.is_empty() {
-                break;
-            }
-            // Where `SIGCHLD` is ignored, the child may be gone already.
-            if self.root.is_none()
-                && let Some(child) = processes::find(pid).filter(|it| it.parent == own_pid())
-            {
-                self.set_root(child);
-            }
-            let known = self.list.len();
-            self.add_from(&reading, |members, process| {
-                members.has_member(process.group, process)
-                    || members.carries_mark(process)
-                    || writes_to_any(process, &pipes())
-            });
-            if self.list.len() == known {
-                break;
-            }
-            self.add_descendants(known);
-        }
-        // The limit leads to them from now on, and where start times are unknown, pids would go stale.
-        if self.is_marked {
-            let root = self.root;
-            self.retain(|member| Some(member) == root);
-        }
-    }
-
     /// Adds the processes that rule 1 or 3, or `other_evidence`, shows to be members.
     fn add_from(&mut self, reading: &Reading, other_evidence: impl Fn(&Members, &Process) -> bool) {
         let may_belong = |process: &&Process| {
@@ -250,14 +217,4 @@ fn adopts_orphans() -> bool {
 #[cfg(not(target_os = "linux"))]
 fn adopts_orphans() -> bool {
     own_pid() == 1
-}
-
-/// Whether its stdout or stderr is one of the pipes with these inode numbers. Only Linux shows that.
-fn writes_to_any(process: &Process, pipes: &[u64]) -> bool {
-    let pid = process.identity.pid;
-    let mut outputs = (1..=2).flat_map(|fd| std::fs::read_link(format!("/proc/{pid}/fd/{fd}")));
-    outputs.any(|output| {
-        let is_named = |inode: &u64| *output.as_os_str() == *format!("pipe:[{inode}]");
-        pipes.iter().any(is_named)
-    })
 }
