@@ -17,7 +17,7 @@ use crate::primitives::{self, Global, Mutex, Signal, Time, now};
 use crate::sys::child::{at_exit, pause_while};
 
 /// The longest that the exit is held up.
-const LONGEST_DELAY: Duration = Duration::from_secs(1);
+const LONGEST_DELAY: Duration = Duration::from_secs(2);
 /// What is left of any grace once the process is exiting.
 const LONGEST_GRACE: Duration = Duration::from_millis(250);
 

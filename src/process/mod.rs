@@ -35,7 +35,7 @@
 //! # When this process exits
 //!
 //! A return from `main`, or [`std::process::exit`], first finishes the kills that are due. That takes
-//! a second at most, and cuts a grace to 250 ms. On Unix, a child whose scope is live runs on, as
+//! two seconds at most, and cuts a grace to 250 ms. On Unix, a child whose scope is live runs on, as
 //! with std, and so does any child if this process aborts or dies of a signal. On Windows, every tree
 //! that is still being waited for, or has a handle, ends with this process.
 //!

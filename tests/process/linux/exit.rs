@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, BufReader};
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use std::{env, mem, thread};
 
 use hardstop::process::{self, Runner};
@@ -29,7 +29,7 @@ fn after_exit_of(program: impl FnOnce()) -> Vec<String> {
     command.args([thread::current().name().unwrap(), "--exact", "--nocapture"]);
     command.env(MARK, "1").stdout(Stdio::null());
     command.stderr(std::fs::File::create(&path).unwrap());
-    let status = ends_after(Duration::ZERO, || command.status()).unwrap();
+    let status = unless_hung(2 * PATIENCE, || command.status()).unwrap();
     let text = std::fs::read_to_string(&path).unwrap();
     std::fs::remove_file(path).unwrap();
     assert!(status.success(), "{text}");

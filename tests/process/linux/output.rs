@@ -205,6 +205,10 @@ fn what_a_handler_starts_gets_the_grace_and_no_term() {
 
 #[test]
 fn a_tree_with_no_handler_does_not_use_its_grace_even_if_it_is_forking() {
+    if is_gvisor() {
+        // It does not show which signals a process handles.
+        return;
+    }
     for _ in 0..20 {
         let command = sh("echo >&2; sleep 60 & (setsid sleep 60 &); sleep 60 & wait");
         let run = |command: &mut _| Runner::new().grace(HOUR).status(command);

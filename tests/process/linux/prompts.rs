@@ -23,6 +23,10 @@ fn on_a_terminal(program: impl FnOnce()) -> Option<(Child, File)> {
         program();
         return None;
     }
+    if is_gvisor() {
+        // It has no controlling terminals.
+        return None;
+    }
     let (user, side) = terminal::open();
     // A job in the background of a shell inherits an ignored `SIGINT`.
     let mut command = Command::new("env");
@@ -152,5 +156,15 @@ fn modes_that_were_set_on_purpose_are_kept() {
         stty("raw");
         drop(in_background.unwrap());
         assert!(!local_modes().contains(LocalModes::ICANON));
+    });
+}
+
+#[test]
+fn echo_comes_back_after_interrupt_has_killed_a_prompt_that_other_code_started() {
+    passes_on_a_terminal(|| {
+        let prompt = sh("stty -echo; echo >&2; read password");
+        let run = |command: &mut Command| hardstop::interrupt(|| command.status());
+        cancelled(cancel_when_ready(prompt, run).0);
+        assert!(local_modes().contains(LocalModes::ECHO));
     });
 }

@@ -165,7 +165,8 @@ fn a_stop_kills_a_daemon_that_has_overwritten_its_environment() {
 
 #[test]
 fn a_stop_kills_a_descendant_that_has_shed_both_marks_but_has_its_parent() {
-    let shed = "env -i setsid bash -c 'ulimit -S -x unlimited -m unlimited; echo $$ >&2; sleep 60'";
+    let shed = "env -i setsid bash -c 'ulimit -Sm unlimited; ulimit -Sx unlimited 2>&-;
+         echo $$ >&2; sleep 60'";
     let command = sh(&format!("({shed}; true); true"));
     let (result, pid) = cancel_when_ready(command, process::status);
     cancelled(result);

@@ -8,12 +8,16 @@
 
 use std::sync::Arc;
 
-use crate::primitives::{Global, Mutex};
+use crate::primitives::{Global, Mutex, Time, now};
 use crate::sys::processes::{self, Process};
 
 pub(super) use cursor::Cursor;
 
-static LATEST: Global<Mutex<Option<Arc<Reading>>>> = Global::new(Mutex::default);
+/// The last reading of the whole table.
+static LATEST: Global<Mutex<Option<Dated>>> = Global::new(Mutex::default);
+
+/// A reading, and when it began.
+type Dated = (Time, Arc<Reading>);
 
 pub(super) struct Reading {
     pub(super) processes: Vec<Process>,
@@ -21,21 +25,22 @@ pub(super) struct Reading {
     pub(super) newer: Option<Cursor>,
 }
 
-/// The whole table, as of a moment that is recent enough for [`Reading::newer`] to bring it up to
-/// date. Where there are no cursors, it is always read anew.
+/// The whole table. Either the reading began after this call did, or it is recent enough for
+/// [`Reading::newer`] to bring it up to date.
 pub(super) fn whole() -> Arc<Reading> {
-    let latest = LATEST.get();
-    // The lock is held while the table is read, so that those who ask meanwhile share the result.
+    let (asked, latest) = (now(), LATEST.get());
+    // The lock is held while the table is read, so that those who ask meanwhile share a result.
     let mut latest = latest.lock();
-    let is_usable = |reading: &Reading| reading.newer.is_some_and(Cursor::is_usable);
-    if let Some(reading) = latest.as_ref().filter(|reading| is_usable(reading)) {
+    if let Some((began, reading)) = &*latest
+        && (*began > asked || reading.newer.is_some_and(Cursor::is_usable))
+    {
         return reading.clone();
     }
-    let cursor = Cursor::now();
+    let (began, cursor) = (now(), Cursor::now());
     let processes = processes::all();
     let newer = cursor.map(Cursor::after_reading);
     let reading = Arc::new(Reading { processes, newer });
-    *latest = newer.map(|_| reading.clone());
+    *latest = Some((began, reading.clone()));
     reading
 }
 
