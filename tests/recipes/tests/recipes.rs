@@ -6,10 +6,11 @@ mod support;
 use std::io::{self, BufReader, Write};
 use std::net::{TcpListener, UdpSocket};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Condvar, Mutex, mpsc};
+use std::sync::mpsc;
 use std::thread;
 
 use hardstop::io::Stoppable;
+use hardstop::sync::{Condvar, Mutex};
 use hardstop::{Token, check, sleep, with_timeout};
 use recipes::*;
 use support::*;
@@ -104,14 +105,17 @@ fn two_requests_that_share_a_rayon_pool_never_stop_each_other() {
 
 #[test]
 fn a_condvar_wait_ends_by_a_stop_or_by_its_condition() {
-    let shared = Arc::new((Mutex::new(false), Condvar::new()));
-    timeout(cut_short(|| wait_until_set(&shared)));
+    let (flag, changed) = (Mutex::new(false), Condvar::new());
+    timeout(cut_short(|| wait_until_set(&flag, &changed)));
     thread::scope(|threads| {
         threads.spawn(|| {
-            *shared.0.lock().unwrap() = true;
-            shared.1.notify_all();
+            *flag.lock().unwrap() = true;
+            changed.notify_all();
         });
-        assert_eq!(with_timeout(HOUR, || wait_until_set(&shared)), Ok(()));
+        assert_eq!(
+            with_timeout(HOUR, || wait_until_set(&flag, &changed)),
+            Ok(())
+        );
     });
 }
 
