@@ -5,6 +5,7 @@ use std::net::TcpStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 use std::rc::Rc;
+use std::time::Duration;
 
 use hardstop::process::Runner;
 use hardstop::testing::Clock;
@@ -27,7 +28,7 @@ fn work_that_ends_in_time_may_borrow_and_gives_its_value() {
 
 #[test]
 fn a_stopped_scope_runs_nothing() {
-    let result = with_timeout(0 * MS, || interrupt(|| panic!("it ran")));
+    let result = with_timeout(Duration::ZERO, || interrupt(|| panic!("it ran")));
     timeout::<(), _>(result);
 }
 

@@ -125,7 +125,7 @@ fn race(
 fn exchange((near, far): &(TcpStream, TcpStream), replier: &Replier, delay: Duration) {
     replier.send((far.try_clone().unwrap(), delay)).unwrap();
     let outcome = (&*near).read_exact(&mut [0]);
-    outcome.expect("a connection was cut after `interrupt` had returned");
+    outcome.expect("a connection was cut outside `interrupt`");
 }
 
 /// Opens, uses and closes connections.
