@@ -2,6 +2,7 @@
 
 mod support;
 
+use std::error::Error;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::thread;
@@ -124,6 +125,7 @@ fn a_failed_lookup_names_the_host_and_the_cause() {
             error.to_string().contains(host) && error.to_string().contains(cause),
             "{error}"
         );
+        assert!(error.source().is_none(), "a report would say it twice");
     }
     assert_eq!(
         resolver.resolve(&"a".repeat(255), 80).unwrap_err().kind(),

@@ -210,8 +210,8 @@ impl fmt::Display for LookupFailed {
 }
 
 impl std::error::Error for LookupFailed {
-    /// The `io::Error` itself: `Error::find` could not look inside it through the `Arc`.
+    /// The message includes the cause's, so the chain skips it. `Error::find` still sees a stop.
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(&*self.cause)
+        self.cause.source()
     }
 }
