@@ -113,10 +113,15 @@ pub(super) fn warn(pool: &Shared, refusal: &Error, key: &Key) {
     let mut jobs = stuck_jobs(pool);
     jobs.retain(|stuck| key.is_none() || stuck.job.header().key == *key);
     let (name, count) = (&pool.options.name, jobs.len());
+    let advice = if pool.options.interrupt {
+        ""
+    } else {
+        ", and `PoolBuilder::interrupt` may free them"
+    };
     if let Some(oldest) = jobs.into_iter().find_map(StuckJob::describe) {
         pool.stuck_warning.log(format_args!(
-            "pool {name:?} refused a call ({refusal}). Stuck helpers: {count}; the oldest has \
-             {oldest}. `Pool::stuck` lists them, and `PoolBuilder::interrupt` may free them"
+            "pool {name:?} refused a call ({refusal}). Stuck helpers: {count}; the oldest is in \
+             {oldest}. `Pool::stuck` lists them{advice}"
         ));
     }
 }
