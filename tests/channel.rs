@@ -8,26 +8,8 @@ use std::time::Duration;
 
 use crossbeam_channel::bounded;
 use hardstop::channel::{Receiver, RecvError, SendError, Sender, recv, send};
-use hardstop::testing::Clock;
 use hardstop::{Token, check, with_timeout};
 use support::*;
-
-/// Blocks `call` and stops it by a deadline, by a cancel, and by a manual clock.
-fn stops_every_way<T, E: std::error::Error + 'static>(call: impl Fn() -> Result<T, E>) {
-    timeout(ends_after(20 * MS, || with_timeout(20 * MS, &call)));
-    let (token, clock) = (Token::root(), Clock::new());
-    let manual = clock.run(|| Token::root().child_with_timeout(HOUR));
-    thread::scope(|threads| {
-        threads.spawn(|| {
-            thread::sleep(20 * MS);
-            token.cancel();
-            thread::sleep(20 * MS);
-            clock.advance(HOUR);
-        });
-        cancelled(token.run(|| with_timeout(HOUR, &call)));
-        timeout(manual.run(&call));
-    });
-}
 
 fn a_stop_loses_nothing(sender: impl Sender<u32>, receiver: impl Receiver<u32>) {
     stops_every_way(|| recv(&receiver));

@@ -116,3 +116,21 @@ fn a_child_that_is_forked_among_busy_threads_has_working_scopes() {
         });
     });
 }
+
+#[test]
+fn the_parents_waiters_hold_no_place_in_the_childs_queues() {
+    in_own_process(|| {
+        let semaphore = hardstop::sync::Semaphore::new(0);
+        thread::scope(|threads| {
+            threads.spawn(|| drop(with_timeout(PATIENCE, || semaphore.acquire()).unwrap()));
+            eventually(|| format!("{semaphore:?}").contains("waiters: 1"));
+            // This takes the queue's own lock, so the waiter has let go of it before the fork.
+            timeout(with_timeout(100 * MS, || semaphore.acquire()));
+            in_forked_child(|| {
+                semaphore.add_permits(1);
+                assert!(semaphore.acquire().is_ok());
+            });
+            semaphore.add_permits(1);
+        });
+    });
+}

@@ -10,26 +10,8 @@ use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::Duration;
 
 use hardstop::sync::{Condvar, Mutex, RwLock, Semaphore};
-use hardstop::testing::Clock;
 use hardstop::{Error, Token, shield, with_timeout};
 use support::*;
-
-/// Blocks `wait` and stops it by a deadline, by a cancel, and by a manual clock.
-fn stops_every_way<T>(wait: impl Fn() -> Result<T, Error>) {
-    timeout(ends_after(20 * MS, || with_timeout(20 * MS, &wait)));
-    let (token, clock) = (Token::root(), Clock::new());
-    let manual = clock.run(|| Token::root().child_with_timeout(HOUR));
-    thread::scope(|threads| {
-        threads.spawn(|| {
-            thread::sleep(20 * MS);
-            token.cancel();
-            thread::sleep(20 * MS);
-            clock.advance(HOUR);
-        });
-        cancelled(token.run(|| with_timeout(PATIENCE, &wait)));
-        assert_eq!(timeout(manual.run(&wait)).budget(), HOUR);
-    });
-}
 
 /// Runs `work` on a thread under `token`. A wait that is never woken ends in a timeout.
 fn spawn_under<'scope, T: Send + 'scope>(

@@ -97,6 +97,25 @@ pub fn saturated<T, E: std::error::Error + 'static>(result: Result<T, E>) -> usi
     }
 }
 
+/// Blocks in `call` three times, and stops it by a deadline, by a cancel, and by a manual clock.
+pub fn stops_every_way<T, E: std::error::Error + 'static>(call: impl Fn() -> Result<T, E>) {
+    use hardstop::{Token, testing::Clock, with_timeout};
+
+    timeout(ends_after(20 * MS, || with_timeout(20 * MS, &call)));
+    let (token, clock) = (Token::root(), Clock::new());
+    let manual = clock.run(|| Token::root().child_with_timeout(HOUR));
+    thread::scope(|threads| {
+        threads.spawn(|| {
+            thread::sleep(20 * MS);
+            token.cancel();
+            thread::sleep(20 * MS);
+            clock.advance(HOUR);
+        });
+        cancelled(token.run(|| with_timeout(PATIENCE, &call)));
+        assert_eq!(timeout(manual.run(&call)).budget(), HOUR);
+    });
+}
+
 /// Holds threads, deaf to any scope, until it is opened.
 #[derive(Clone, Default)]
 pub struct Gate(Arc<(Mutex<(bool, usize)>, Condvar)>);
