@@ -124,7 +124,7 @@ fn crowd() {
     let _context = runtime.enter();
     let shapes = [
         ("in 1 s", Duration::from_secs(1), Target::Times(4.0)),
-        ("at once", Duration::ZERO, Target::None),
+        ("at once", Duration::ZERO, Target::Times(2.0)),
     ];
     for (when, spread, target) in shapes {
         let works =

@@ -68,9 +68,10 @@ pub(crate) fn compare_all<const N: usize>(
             )
         };
         let (ours, peer) = (over(|ours, _| ours), over(|_, peer| peer));
-        let ratio = match unit.ends_with("/s") {
-            true => over(|ours, peer| ours / peer),
-            false => over(|ours, peer| peer / ours),
+        let ratio = if unit.ends_with("/s") {
+            over(|ours, peer| ours / peer)
+        } else {
+            over(|ours, peer| peer / ours)
         };
         let target = match target {
             Target::None => 0.0,

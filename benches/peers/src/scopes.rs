@@ -6,13 +6,20 @@ use std::task::{Context, Waker};
 use std::thread;
 use std::time::Duration;
 
-use hardstop::{Token, check, with_timeout};
+use hardstop::net::AbortHandle;
+use hardstop::{Lease, Token, check, interrupt, interrupt_with, with_timeout};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::measure::{FAR, nanos_per, on_threads, on_two_cores};
 use crate::report::{Group, Target, compare, metric, versioned};
 
-pub(crate) const GROUPS: &[Group] = &[("arm", arm), ("arm-shapes", shapes), ("check", checking)];
+pub(crate) const GROUPS: &[Group] = &[
+    ("arm", arm),
+    ("arm-shapes", shapes),
+    ("arm-used", used),
+    ("lease", lease),
+    ("check", checking),
+];
 
 const CALLS: usize = 500_000;
 const PAIRS: usize = 15;
@@ -99,6 +106,54 @@ fn arm() {
     let shared = || on_two_cores(|| root.run(ours));
     compare(row, "hardstop with no token", PAIRS, shared, || {
         on_two_cores(ours)
+    });
+}
+
+/// A deadline around something that could be stopped, beside a timer that guards nothing.
+fn used() {
+    type Call<'a> = &'a (dyn Fn() -> Result<(), hardstop::Error> + Sync);
+
+    let (near, _far) = crate::streams::connected();
+    let (handle, root) = (AbortHandle::new(&near).unwrap(), Token::root());
+    let work = || black_box(());
+    let calls: [(&str, Call<'_>, f64); 3] = [
+        ("interrupt", &|| interrupt(work), 1.0),
+        ("interrupt_with", &|| interrupt_with(|| (), work), 0.8),
+        ("AbortHandle::guard", &|| handle.guard(work), 0.8),
+    ];
+    let timed = |call: Call<'_>| nanos_per(CALLS / 5, || with_timeout(FAR, call).unwrap());
+    with_tokio(|runtime| {
+        let peer = || {
+            let _context = runtime.enter();
+            nanos_per(CALLS / 5, || arm_tokio(FAR))
+        };
+        let name = versioned("tokio") + ", a timer alone";
+        for (call_name, call, target) in calls {
+            let work = format!("`with_timeout` around `{call_name}`, nothing stopping");
+            let row = metric(&work, "ns", Target::Times(target));
+            compare(row, &name, PAIRS, || timed(call), peer);
+        }
+        let work = "`with_timeout` around `interrupt`, two threads under one token";
+        let shared = || on_two_cores(|| root.run(|| timed(calls[0].1)));
+        let row = metric(work, "ns", Target::None);
+        compare(row, &name, PAIRS, shared, || on_two_cores(peer));
+    });
+}
+
+fn lease() {
+    let lease = Lease::new(FAR);
+    let ours = || nanos_per(CALLS, || lease.renew().unwrap());
+    with_tokio(|_| {
+        let mut sleep = pin!(tokio::time::sleep(FAR));
+        poll_once(sleep.as_mut());
+        let reset = || {
+            nanos_per(CALLS, || {
+                sleep.as_mut().reset(tokio::time::Instant::now() + FAR)
+            })
+        };
+        let row = metric("`Lease::renew`", "ns", Target::Times(1.0));
+        let name = versioned("tokio") + ", `Sleep::reset`";
+        compare(row, &name, PAIRS, ours, reset);
     });
 }
 

@@ -34,7 +34,7 @@ fn memory() {
     let row = metric(
         "Heap per pending token with its handle, at 1,000,000",
         "B",
-        Target::Times(1.0),
+        Target::Times(136.0 / 96.0),
     );
     let peer = versioned("tokio") + ", boxed `Sleep`";
     compare(
@@ -74,8 +74,9 @@ fn shared() {
     // It keeps tokio's driver from being woken for each of the later timers.
     let _earlier = runtime.spawn(async { tokio::time::sleep(FAR * 2 / 3).await });
 
-    let twice = Target::Times(2.0);
-    let rows: [(&str, Side<'_>, &str, Side<'_>, Target); 5] = [
+    // The targets are for one thread, and for two.
+    let twice = [Target::None, Target::Times(2.0)];
+    let rows: [(&str, Side<'_>, &str, Side<'_>, [Target; 2]); 5] = [
         ("`child`", &child, "", &plain, twice),
         ("`inherit`", &inherit, "", &plain, twice),
         ("`run`", &run, "", &plain, twice),
@@ -84,23 +85,23 @@ fn shared() {
             &child_run,
             ", awaited",
             &awaited,
-            Target::None,
+            [Target::Times(1.5), Target::None],
         ),
         (
             "`child_with_timeout`",
             &timed,
             " and a `Sleep`",
             &with_sleep,
-            Target::None,
+            [Target::Times(2.0); 2],
         ),
     ];
-    for (work, ours, more, peer, target) in rows {
+    for (work, ours, more, peer, [alone, together]) in rows {
         let name = format!("{}, `child_token`{more}", versioned("tokio-util"));
         let work = format!("{work} and a check");
-        compare(metric(&work, "ns", Target::None), &name, 9, ours, peer);
+        compare(metric(&work, "ns", alone), &name, 9, ours, peer);
         let work = format!("{work}, two threads on one parent");
         compare(
-            metric(&work, "ns", target),
+            metric(&work, "ns", together),
             &name,
             9,
             || on_two_cores(ours),
@@ -111,10 +112,18 @@ fn shared() {
 
 fn cancel() {
     let shapes = [
-        ("Cancel 1,000,000 children and see each stopped", 0),
-        ("Cancel 1,000,000 children that each have a waiter", MILLION),
+        (
+            "Cancel 1,000,000 children and see each stopped",
+            0,
+            Target::None,
+        ),
+        (
+            "Cancel 1,000,000 children that each have a waiter",
+            MILLION,
+            Target::Times(1.5),
+        ),
     ];
-    for (work, waiters) in shapes {
+    for (work, waiters, target) in shapes {
         let ours = || {
             let root = Token::root();
             let children: Vec<Token> = (0..MILLION).map(|_| root.child()).collect();
@@ -135,7 +144,7 @@ fn cancel() {
             })
         };
         compare(
-            metric(work, "ms", Target::None),
+            metric(work, "ms", target),
             &versioned("tokio-util"),
             3,
             ours,
