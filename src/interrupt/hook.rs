@@ -3,12 +3,12 @@
 //! Invariants:
 //! 1. `hook` is `None` while it is being called, and for good once the caller has taken it back.
 //! 2. No call begins once `is_over` is set, and the caller waits for one that has begun.
-//! 3. The caller always takes the hook back, so it is dropped there. What the watchdog or a hook
-//!    thread may be left holding is empty.
+//! 3. The caller takes back a hook that was set off, so it is always dropped there. What the watchdog
+//!    or a hook thread may be left holding is empty.
 //!
 //! Locks: `Interrupter::state` is a leaf. The hook is called and dropped with it released.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::repeat_elsewhere;
@@ -16,8 +16,8 @@ use crate::backoff::Backoff;
 use crate::diagnostics::Span;
 use crate::error::Error;
 use crate::panics;
-use crate::primitives::{Condvar, Generation, Mutex, MutexGuard, Time, now};
-use crate::scope::{self, Action, OnStop, Token};
+use crate::primitives::{Condvar, Mutex, MutexGuard, Time, now};
+use crate::scope::{self, Hook, HookKind, Token};
 use crate::watchdog::Clock;
 
 /// These are on the system's clock even under a manual one: the foreign call runs in real time.
@@ -59,24 +59,20 @@ pub fn interrupt_with<T>(
         return Ok(work());
     }
     scope::check()?;
-    let interrupter = Interrupter::new(hook);
-    let _take_back = TakeBack(&interrupter);
-    let on_stop = OnStop::notify(interrupter.clone())?;
-    let value = work();
-    // Disarm before the verdict. The other way round, a stop in between would call the hook and yet
-    // leave an `Ok`.
-    if on_stop.disarm() {
-        drop(interrupter.end());
-    }
-    // A value that has lost is dropped before `TakeBack` waits: it may be a lock that the hook needs.
-    scope::check_now().map(|()| value)
+    let interrupter = Arc::new(Interrupter {
+        clock: scope::clock(),
+        state: Mutex::new(State {
+            hook: Some((hook, Span::current())),
+            is_over: false,
+        }),
+        changed: Condvar::default(),
+    });
+    scope::hooked(interrupter, HookKind::CallsUser, work).0
 }
 
 struct Interrupter<F> {
-    me: Weak<Interrupter<F>>,
     /// The caller's, which the hook keeps.
     clock: Clock,
-    generation: Generation,
     state: Mutex<State<F>>,
     changed: Condvar,
 }
@@ -85,30 +81,6 @@ struct State<F> {
     hook: Option<(F, Span)>,
     /// Set when the work returns, or the hook panics.
     is_over: bool,
-}
-
-impl<F> Interrupter<F> {
-    #[inline]
-    fn new(hook: F) -> Arc<Interrupter<F>> {
-        Arc::new_cyclic(|me| Interrupter {
-            me: me.clone(),
-            clock: scope::clock(),
-            generation: Generation::current(),
-            state: Mutex::new(State {
-                hook: Some((hook, Span::current())),
-                is_over: false,
-            }),
-            changed: Condvar::default(),
-        })
-    }
-
-    #[inline]
-    fn end(&self) -> MutexGuard<'_, State<F>> {
-        let mut state = self.state.lock();
-        state.is_over = true;
-        self.changed.notify_all();
-        state
-    }
 }
 
 impl<F: FnMut()> Interrupter<F> {
@@ -132,29 +104,23 @@ impl<F: FnMut()> Interrupter<F> {
     }
 }
 
-impl<F: FnMut() + Send + 'static> Action for Interrupter<F> {
-    fn stopped(&self, _: &Error) {
-        if !self.state.lock().is_over
-            && let Some(me) = self.me.upgrade()
-        {
-            repeat_elsewhere(me, Interrupter::repeat);
+impl<F: FnMut() + Send + 'static> Hook for Interrupter<F> {
+    fn set_off(self: Arc<Self>, _: &Error) {
+        if !self.state.lock().is_over {
+            repeat_elsewhere(self, Interrupter::repeat);
         }
     }
-}
 
-/// Takes the hook back, on return or on a panic.
-struct TakeBack<'a, F>(&'a Interrupter<F>);
+    fn end(&self) -> Option<String> {
+        self.state.lock().is_over = true;
+        self.changed.notify_all();
+        None
+    }
 
-impl<F> Drop for TakeBack<'_, F> {
-    #[inline]
-    fn drop(&mut self) {
-        // In a child that was forked during the call, a hook that was running never ends.
-        if self.0.generation != Generation::current() {
-            return;
-        }
-        let mut state = self.0.end();
+    fn join(&self) {
+        let mut state = self.state.lock();
         while state.hook.is_none() {
-            self.0.changed.wait_until(&mut state, Time::NEVER);
+            self.changed.wait_until(&mut state, Time::NEVER);
         }
         let hook = state.hook.take();
         drop(state);

@@ -1,18 +1,14 @@
 //! `interrupt`: after a stop, a hook thread cuts whatever the caller waits on, until it returns.
 //!
-//! Invariants:
-//! 1. The hook thread holds `Cutter::state` from the start of a look to the end of its cut, and
-//!    looks only in the phase `Exposed`. The caller changes the phase under that lock. So once it has
-//!    paused the cutter, or ended it, no cut is under way and none begins.
-//! 2. The caller ends the cutter before it reads its scope. A cutter runs only after a stop, so a
-//!    call that has had anything cut never gives `Ok`.
-//! 3. A cutter is used again only if no stop has set it off, so no other thread has it then.
+//! Invariant: the hook thread holds `Cutter::state` from the start of a look to the end of its cut,
+//! and looks only in the phase `Exposed`. The caller changes the phase under that lock. So once it
+//! has paused the cutter, or ended it, no cut is under way and none begins.
 //!
 //! Locks: `Cutter::state` is taken before those that ending a process tree needs. The logger is
 //! called with it released.
 
 use std::cell::Cell;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::cut::{self, Outcome};
@@ -23,7 +19,7 @@ use crate::error::{Error, OneLine};
 use crate::primitives::{
     Condvar, Generation, Global, Mutex, MutexGuard, Time, now, per_thread, tuning,
 };
-use crate::scope::{self, Action, OnStop, Pausable};
+use crate::scope::{self, Hook, HookKind};
 use crate::sys::threads::ThreadId;
 
 /// The pauses between looks. They start again after each cut, since libraries reconnect at once.
@@ -37,8 +33,9 @@ static BLIND_WARNING: Warning = Warning::new();
 static HAS_TESTED_VIEW: Global<Mutex<bool>> = Global::new(Mutex::default);
 
 per_thread! {
-    /// The cutter of this thread's last call, so that the next needs no allocation.
-    static SPARE: Cell<Option<Arc<Cutter>>> = const { Cell::new(None) };
+    /// The cutter of this thread's last call, so that the next needs no allocation. In a forked
+    /// child it would look at the wrong thread.
+    static SPARE: Cell<Option<(Generation, Arc<dyn Hook>)>> = const { Cell::new(None) };
 }
 
 /// Runs foreign blocking code on this thread. When the current scope stops, cuts whatever it is
@@ -92,22 +89,18 @@ pub fn interrupt<T>(work: impl FnOnce() -> T) -> Result<T, Error> {
     if !scope::may_stop() {
         return Ok(work());
     }
-    let spare = SPARE.try_with(Cell::take).ok().flatten();
-    let cutter = match spare {
-        Some(cutter) if cutter.generation == Generation::current() => cutter,
+    let generation = Generation::current();
+    let cutter = match SPARE.try_with(Cell::take) {
+        Ok(Some((made_in, cutter))) if made_in == generation => cutter,
         _ => Cutter::for_this_thread(),
     };
-    let (outcome, unused) = cutter.run(work);
-    if unused.is_some() {
-        let _ = SPARE.try_with(|spare| spare.set(unused));
-    }
+    let (outcome, unused) = scope::hooked(cutter, HookKind::Cuts, work);
+    let _ = SPARE.try_with(|spare| spare.set(unused.map(|cutter| (generation, cutter))));
     outcome
 }
 
 /// Cuts what one thread waits on, for one call.
 pub(crate) struct Cutter {
-    me: Weak<Cutter>,
-    generation: Generation,
     /// Looks at the thread once.
     cut: Box<dyn Fn() -> Outcome + Send + Sync>,
     state: Mutex<State>,
@@ -125,15 +118,6 @@ enum Phase {
     Exposed,
     Paused,
     Ended,
-}
-
-/// Ends the cutter if the work panics.
-struct EndOnPanic<'a>(&'a Cutter);
-
-impl Drop for EndOnPanic<'_> {
-    fn drop(&mut self) {
-        self.0.end();
-    }
 }
 
 impl Cutter {
@@ -155,9 +139,7 @@ impl Cutter {
     }
 
     pub(crate) fn new(cut: impl Fn() -> Outcome + Send + Sync + 'static) -> Arc<Cutter> {
-        Arc::new_cyclic(|me| Cutter {
-            me: me.clone(),
-            generation: Generation::current(),
+        Arc::new(Cutter {
             cut: Box::new(cut),
             state: Mutex::new(State {
                 phase: Phase::Exposed,
@@ -166,41 +148,6 @@ impl Cutter {
             }),
             ended: Condvar::default(),
         })
-    }
-
-    /// Runs `work` under this cutter, and gives the cutter back if it can be used again.
-    #[inline]
-    pub(crate) fn run<T>(
-        self: Arc<Self>,
-        work: impl FnOnce() -> T,
-    ) -> (Result<T, Error>, Option<Arc<Cutter>>) {
-        let end_on_panic = EndOnPanic(&self);
-        let on_stop = match OnStop::notify(self.clone()) {
-            Ok(on_stop) => on_stop,
-            Err(cause) => return (Err(cause), None),
-        };
-        let value = scope::exposed_to(self.clone(), work);
-        std::mem::forget(end_on_panic);
-        let was_set_off = on_stop.disarm();
-        let first_cut = if was_set_off { self.end() } else { None };
-        let outcome = match scope::check_now() {
-            Ok(()) => Ok(value),
-            Err(cause) => Err(cause.while_waiting_on(first_cut)),
-        };
-        (outcome, (!was_set_off).then_some(self))
-    }
-
-    /// Returns what was cut first.
-    #[cold]
-    fn end(&self) -> Option<String> {
-        // In a child that was forked during the call, the hook thread is gone and may hold the lock.
-        if self.generation != Generation::current() {
-            return None;
-        }
-        let mut state = self.state.lock();
-        state.phase = Phase::Ended;
-        self.ended.notify_all();
-        state.first_cut.take()
     }
 
     /// Looks and cuts until the work returns or `until` has passed.
@@ -250,28 +197,29 @@ fn warn(cause: Option<Error>, spared: Option<String>) {
     ));
 }
 
-impl Action for Cutter {
-    fn stopped(&self, cause: &Error) {
-        // No hook thread has this cutter yet, so the lock is not held for long.
+impl Hook for Cutter {
+    fn set_off(self: Arc<Self>, cause: &Error) {
+        // No hook thread has this cutter yet, so nobody holds the lock for long.
         let mut state = self.state.lock();
-        if state.phase != Phase::Ended
-            && let Some(me) = self.me.upgrade()
-        {
+        if state.phase != Phase::Ended {
             state.cause = Some(cause.clone());
             drop(state);
-            repeat_elsewhere(me, Cutter::repeat);
+            repeat_elsewhere(self, Cutter::repeat);
         }
     }
-}
 
-impl Pausable for Cutter {
+    fn end(&self) -> Option<String> {
+        let mut state = self.state.lock();
+        state.phase = Phase::Ended;
+        self.ended.notify_all();
+        state.first_cut.take()
+    }
+
     fn set_paused(&self, is_paused: bool) {
-        if self.generation == Generation::current() {
-            self.state.lock().phase = if is_paused {
-                Phase::Paused
-            } else {
-                Phase::Exposed
-            };
-        }
+        self.state.lock().phase = if is_paused {
+            Phase::Paused
+        } else {
+            Phase::Exposed
+        };
     }
 }

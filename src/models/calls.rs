@@ -9,7 +9,7 @@ use loom::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use super::{Event, MS, advance, explore, reach, spawn, spawn_with, word, words};
 use crate::interrupt::cut::Outcome;
 use crate::interrupt::in_place::Cutter;
-use crate::scope::{Action, guarded, own_wait};
+use crate::scope::{Action, HookKind, guarded, hooked, own_wait};
 use crate::{Error, Token, check, shield, with_timeout};
 
 /// Records the cause that it was killed for.
@@ -144,7 +144,8 @@ fn interrupt_cuts_nothing_after_it_returns_and_never_gives_ok_after_a_cut() {
         let (is_exposed, was_cut) = (Arc::new(AtomicBool::new(true)), Event::default());
         let token = Token::root();
         let canceller = spawn_with(&token, |token| token.cancel());
-        let (result, _) = token.run(|| cutter(&is_exposed, &was_cut).run(|| ()));
+        let (result, _) =
+            token.run(|| hooked(cutter(&is_exposed, &was_cut), HookKind::Cuts, || ()));
         is_exposed.store(false, Relaxed);
         canceller.join().unwrap();
         (result.is_ok(), was_cut.is_set())
@@ -165,7 +166,8 @@ fn interrupt_cuts_nothing_under_a_shield_or_in_an_own_wait() {
                     is_exposed.store(true, Relaxed);
                 });
             };
-            let (result, _) = token.run(|| cutter(&is_exposed, &was_cut).run(work));
+            let (result, _) =
+                token.run(|| hooked(cutter(&is_exposed, &was_cut), HookKind::Cuts, work));
             assert!(result.is_err());
             was_cut.is_set()
         });
@@ -180,7 +182,9 @@ fn interrupt_reaches_blocked_work_at_a_pending_deadline_and_names_the_cut() {
             advance(2 * MS);
             was_cut.wait();
         };
-        let (result, spare) = with_timeout(MS, || cutter(&is_exposed, &was_cut).run(work));
+        let (result, spare) = with_timeout(MS, || {
+            hooked(cutter(&is_exposed, &was_cut), HookKind::Cuts, work)
+        });
         assert_eq!(result.unwrap_err().waiting_on(), Some("a peer"));
         assert!(spare.is_none());
     });

@@ -18,11 +18,11 @@ use std::panic::Location;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::Tag;
 use super::cause::{Limit, When};
 use super::node::{Context, Node};
 use super::slot::SlotOwner;
 use super::watchers::{Place, Watcher};
-use super::{Pausable, Tag};
 use crate::diagnostics::{self, Warning};
 use crate::error::Error;
 use crate::primitives::{self, Time};
@@ -49,8 +49,9 @@ pub(super) struct Current {
     /// The node that was left last still lists the thread, so entering it again takes no lock.
     last_left: Cell<Option<(Weak<Node>, Place)>>,
     pub(super) tag: RefCell<Option<Tag>>,
-    /// The innermost `interrupt`, unless the thread is in something that it must leave alone.
-    pub(super) interrupt: Cell<Option<Arc<dyn Pausable>>>,
+    /// Where the slot lists the innermost `interrupt`, unless the thread is in something that it
+    /// must leave alone.
+    pub(super) interrupt: Cell<Option<usize>>,
 }
 
 struct Entry {

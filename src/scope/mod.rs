@@ -3,8 +3,8 @@
 mod ancestors;
 mod cause;
 mod current;
-mod exposure;
 mod future;
+mod hooks;
 mod lease;
 mod local;
 mod node;
@@ -27,8 +27,8 @@ use cause::When;
 use local::with_current;
 use node::Node;
 
-pub(crate) use exposure::{Pausable, exposed_to, own_wait};
 pub use future::WaitForStop;
+pub(crate) use hooks::{Hook, HookKind, hooked, own_wait};
 pub use lease::Lease;
 pub use sleep::sleep;
 pub(crate) use sleep::sleep_until;

@@ -26,8 +26,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use smallvec::SmallVec;
 
-use super::Action;
 use super::cause::{Limit, Stop};
+use super::{Action, Hook};
 use crate::error::Error;
 use crate::primitives::atomic::AtomicU8;
 use crate::primitives::{Mutex, MutexGuard, PerProcess, Time, now};
@@ -60,11 +60,13 @@ pub(super) struct BlockedCall {
     pub(super) woken_by: Option<WokenBy>,
 }
 
+#[derive(Clone)]
 pub(super) enum Wake {
     /// Has finished, or will never run, once the call is off the list. It must not use scopes.
     Kill(Arc<dyn Action>),
     /// May still run just after the call is off the list.
     Notify(Arc<dyn Action>),
+    Hook(Arc<dyn Hook>),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,7 +76,7 @@ pub(super) enum WokenBy {
 }
 
 /// What is left to do once the lock has been released.
-type Notifications = SmallVec<[(Arc<dyn Action>, Error); 1]>;
+type Notifications = SmallVec<[(Wake, Error); 1]>;
 
 impl Slot {
     pub(super) fn raise(&self) {
@@ -131,8 +133,11 @@ impl Fire for Slot {
 }
 
 fn notify(notifications: Notifications) {
-    for (action, cause) in notifications {
-        action.stopped(&cause);
+    for (wake, cause) in notifications {
+        match wake {
+            Wake::Kill(action) | Wake::Notify(action) => action.stopped(&cause),
+            Wake::Hook(hook) => hook.set_off(&cause),
+        }
     }
 }
 
@@ -159,7 +164,7 @@ impl BlockedCall {
         self.woken_by = Some(by);
         match &self.wake {
             Wake::Kill(action) => action.stopped(&cause),
-            Wake::Notify(action) => notifications.push((action.clone(), cause)),
+            later => notifications.push((later.clone(), cause)),
         }
     }
 }
@@ -225,9 +230,19 @@ impl SlotOwner {
         self.raise();
     }
 
+    /// Returns its index.
     #[inline]
-    pub(super) fn push_call(&self, call: BlockedCall) {
-        self.slot.lock().calls.push(call);
+    pub(super) fn push_call(&self, call: BlockedCall) -> usize {
+        let calls = &mut self.slot.lock().calls;
+        calls.push(call);
+        calls.len() - 1
+    }
+
+    pub(super) fn hook_at(&self, index: usize) -> Option<Arc<dyn Hook>> {
+        match &self.slot.lock().calls.get(index)?.wake {
+            Wake::Hook(hook) => Some(hook.clone()),
+            Wake::Kill(_) | Wake::Notify(_) => None,
+        }
     }
 
     /// `None` in a child that was forked during the call.

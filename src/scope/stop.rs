@@ -18,9 +18,9 @@ use std::task::Waker;
 use smallvec::SmallVec;
 
 use super::cause::Stop;
-use super::node::Node;
+use super::node::{Links, Node};
 use super::slot::Slot;
-use super::watchers::Watcher;
+use super::watchers::{Place, Watcher, Watchers};
 use super::{Action, stats};
 use crate::diagnostics;
 use crate::error::Error;
@@ -30,6 +30,9 @@ use crate::watchdog::{Fire, dispatch};
 pub(super) const LIVE: u8 = 0;
 const SPREADING: u8 = 1;
 const SETTLED: u8 = 2;
+
+/// Children taken from a parent's list at a time, so that they are still in the cache when visited.
+const BATCH: usize = if cfg!(hardstop_loom) { 1 } else { 256 };
 
 /// One walk down from a stopped node. For a leaf with one waiter it allocates nothing.
 #[derive(Default)]
@@ -47,6 +50,8 @@ struct Spreading {
     stop: Stop,
     /// Where its children begin in `Walk::children`.
     first_child: usize,
+    /// Where its list goes on, if it has more than were taken.
+    more: Option<Place>,
 }
 
 enum Listener {
@@ -212,11 +217,17 @@ impl Node {
     pub(super) fn spread(self: &Arc<Self>, stop: Stop, is_counted: bool) {
         let mut walk = Walk::default();
         self.mark(stop, is_counted, &mut walk);
-        while let Some(parent) = walk.spreading.last() {
+        while let Some(parent) = walk.spreading.last_mut() {
             if walk.children.len() > parent.first_child
                 && let Some(child) = walk.children.pop()
             {
                 child.mark(child.dated(&parent.node, &parent.stop), false, &mut walk);
+            } else if let Some(start) = parent.more {
+                // A stopped node takes no new watcher, so none is missed between two batches.
+                let take = |links: &mut Links| {
+                    take_children(&mut links.watchers, start, &mut walk.children)
+                };
+                parent.more = parent.node.with_links(take);
             } else {
                 // At once, because a joined node is reached by two paths. Unless it has settled by
                 // the second, each level of nesting doubles the walk.
@@ -248,36 +259,40 @@ impl Node {
             // Before any flag: a thread that cleared its flag and then read `LIVE` would run on.
             self.state.store(SPREADING, Relaxed);
         }
-        let first_child = walk.children.len();
-        links.watchers.for_each(|watcher| match watcher {
-            Watcher::Child(child) => walk.children.extend(child.upgrade()),
-            Watcher::Thread(slot) => {
-                slot.raise();
-                if is_first {
-                    let thread = Listener::Thread(slot.clone(), self.clone());
-                    walk.listeners.push((thread, stop.clone()));
+        let mut has_children = false;
+        links.watchers.visit_from(Place::FIRST, |_, watcher| {
+            match watcher {
+                Watcher::Child(_) => has_children = true,
+                Watcher::Thread(slot) => {
+                    slot.raise();
+                    if is_first {
+                        let thread = Listener::Thread(slot.clone(), self.clone());
+                        walk.listeners.push((thread, stop.clone()));
+                    }
+                }
+                Watcher::Action(action, generation) => {
+                    if is_first && *generation == Generation::current() {
+                        let action = Listener::Action(action.clone());
+                        walk.listeners.push((action, stop.clone()));
+                    }
+                }
+                Watcher::Waker(waker) => {
+                    if let Some(waker) = waker.take() {
+                        walk.wakers.push(waker);
+                    }
                 }
             }
-            Watcher::Action(action, generation) => {
-                if is_first && *generation == Generation::current() {
-                    let action = Listener::Action(action.clone());
-                    walk.listeners.push((action, stop.clone()));
-                }
-            }
-            Watcher::Waker(waker) => {
-                if let Some(waker) = waker.take() {
-                    walk.wakers.push(waker);
-                }
-            }
+            true
         });
-        if walk.children.len() == first_child {
-            self.state.store(SETTLED, Release);
-        } else {
+        if has_children {
             walk.spreading.push(Spreading {
                 node: self.clone(),
                 stop: stop.clone(),
-                first_child,
+                first_child: walk.children.len(),
+                more: take_children(&mut links.watchers, Place::FIRST, &mut walk.children),
             });
+        } else {
+            self.state.store(SETTLED, Release);
         }
     }
 
@@ -296,6 +311,24 @@ impl Node {
         }
         stop
     }
+}
+
+/// Adds a batch of the children from `start` on. Returns where the list goes on, if it does.
+fn take_children(
+    watchers: &mut Watchers,
+    start: Place,
+    children: &mut Vec<Arc<Node>>,
+) -> Option<Place> {
+    let (limit, mut more) = (children.len() + BATCH, None);
+    watchers.visit_from(start, |place, watcher| {
+        match watcher {
+            Watcher::Child(_) if children.len() == limit => more = Some(place),
+            Watcher::Child(child) => children.extend(child.upgrade()),
+            _ => {}
+        }
+        more.is_none()
+    });
+    more
 }
 
 impl Fire for Node {

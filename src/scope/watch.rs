@@ -99,22 +99,9 @@ impl OnStop {
         })
     }
 
-    /// Ends the registration, and says whether the action has been set off.
-    #[inline]
-    pub(crate) fn disarm(self) -> bool {
-        let call = with_current(|current| self.take_call(current));
-        call.is_some_and(|call| call.woken_by.is_some())
-    }
-
     #[inline]
     fn list(current: &Current, wake: Wake) -> OnStop {
-        let (pending, node) = current.pending_and_top();
-        current.slot.push_call(BlockedCall {
-            pending,
-            node,
-            wake,
-            woken_by: None,
-        });
+        list_call(current, wake);
         let not_send = PhantomData;
         OnStop { not_send }
     }
@@ -132,9 +119,21 @@ impl Drop for OnStop {
     }
 }
 
+/// Lists a call that is under the current scope, and returns its index.
+#[inline]
+pub(super) fn list_call(current: &Current, wake: Wake) -> usize {
+    let (pending, node) = current.pending_and_top();
+    current.slot.push_call(BlockedCall {
+        pending,
+        node,
+        wake,
+        woken_by: None,
+    })
+}
+
 /// Makes sure that a stop will find the call that has just been listed, or fails if it has come.
 #[inline]
-fn ensure_heard(current: &Current) -> Result<(), Error> {
+pub(super) fn ensure_heard(current: &Current) -> Result<(), Error> {
     if !current.slot.is_raised() {
         return Ok(());
     }

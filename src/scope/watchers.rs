@@ -26,6 +26,10 @@ pub(super) enum Watcher {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Place(u32);
 
+impl Place {
+    pub(super) const FIRST: Place = Place(0);
+}
+
 /// Most nodes have one watcher, which needs no allocation of its own here.
 #[derive(Default)]
 pub(super) struct Watchers {
@@ -37,12 +41,13 @@ impl Watchers {
     pub(super) fn insert(&mut self, watcher: Watcher) -> Place {
         if self.first.is_none() {
             self.first = Some(watcher);
-            return Place(0);
+            return Place::FIRST;
         }
         let index = self.others.get_or_insert_default().insert(watcher);
         Place(u32::try_from(index + 1).expect("fewer than 4 billion watchers"))
     }
 
+    #[inline]
     pub(super) fn get_mut(&mut self, place: Place) -> Option<&mut Watcher> {
         match place.0.checked_sub(1) {
             None => self.first.as_mut(),
@@ -62,12 +67,21 @@ impl Watchers {
         watcher
     }
 
-    pub(super) fn for_each(&mut self, mut visit: impl FnMut(&mut Watcher)) {
-        if let Some(first) = &mut self.first {
-            visit(first);
-        }
-        if let Some(others) = &mut self.others {
-            others.iter_mut().for_each(|(_, watcher)| visit(watcher));
+    /// Visits the watchers in order of place from `start`, for as long as `visit` returns `true`.
+    #[inline]
+    pub(super) fn visit_from(
+        &mut self,
+        start: Place,
+        mut visit: impl FnMut(Place, &mut Watcher) -> bool,
+    ) {
+        let end = 1 + self.others.as_ref().map_or(0, |others| others.capacity());
+        for place in (start.0 as usize..end).map(|index| Place(index as u32)) {
+            if self
+                .get_mut(place)
+                .is_some_and(|watcher| !visit(place, watcher))
+            {
+                return;
+            }
         }
     }
 }

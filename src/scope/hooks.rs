@@ -1,0 +1,153 @@
+//! Calls that a hook thread must end: `interrupt` and `interrupt_with`.
+//!
+//! Invariants:
+//! 1. The call is taken off the thread's list, and its hook is ended, before the scope is read. A
+//!    hook is set off only after a stop, so a call whose hook has run never gives `Ok`.
+//! 2. A hook that was not set off has never been seen by another thread. So ending it needs no lock,
+//!    and it can be used again.
+//! 3. At most one `interrupt` may cut what the thread waits on: the innermost, whose scope stops
+//!    whenever an enclosing one does. Under `shield` or `run_isolated`, and in the crate's own
+//!    waits, none may.
+
+use std::sync::Arc;
+
+use super::current::Current;
+use super::slot::Wake;
+use super::watch::{ensure_heard, list_call};
+use super::with_current;
+use crate::error::Error;
+
+/// The other thread's side of a call.
+pub(crate) trait Hook: Send + Sync {
+    /// Has a hook thread begin. It may run on the watchdog, and just after [`Hook::end`].
+    fn set_off(self: Arc<Self>, cause: &Error);
+
+    /// Lets nothing more begin, and says what was cut.
+    fn end(&self) -> Option<String>;
+
+    /// Waits for what began before [`Hook::end`], and drops any user code.
+    fn join(&self) {}
+
+    /// Pausing returns only once a cut that has begun is over.
+    fn set_paused(&self, _is_paused: bool) {}
+}
+
+/// Whether a hook cuts what the thread waits on, and so must pause for what it should leave alone.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum HookKind {
+    Cuts,
+    CallsUser,
+}
+
+/// Runs `work`, and sets `hook` off if the current scope stops first. Gives the hook back if it was
+/// not set off.
+#[inline]
+pub(crate) fn hooked<T>(
+    hook: Arc<dyn Hook>,
+    kind: HookKind,
+    work: impl FnOnce() -> T,
+) -> (Result<T, Error>, Option<Arc<dyn Hook>>) {
+    with_current(|current| {
+        let index = list_call(current, Wake::Hook(hook));
+        let mut call = HookedCall {
+            current,
+            is_listed: true,
+            set_off: None,
+        };
+        let outcome = ensure_heard(current).map(|()| {
+            let _exposure = (kind == HookKind::Cuts).then(|| current.expose_to(Some(index)));
+            work()
+        });
+        let unused = call.unlist();
+        let cut = call.set_off.as_ref().and_then(|hook| hook.end());
+        let verdict = current.check_at(current.now_if_limited());
+        let verdict = verdict.map_err(|cause| cause.while_waiting_on(cut));
+        // A value that has lost is dropped here, before `call` waits: the hook may need its lock.
+        (verdict.and(outcome), unused)
+    })
+}
+
+/// Ends the hook and waits for it, on return or on a panic.
+struct HookedCall<'a> {
+    current: &'a Current,
+    is_listed: bool,
+    set_off: Option<Arc<dyn Hook>>,
+}
+
+impl HookedCall<'_> {
+    /// Returns the hook if it was not set off.
+    #[inline]
+    fn unlist(&mut self) -> Option<Arc<dyn Hook>> {
+        self.is_listed = false;
+        let call = self.current.slot.pop_call()?;
+        let Wake::Hook(hook) = call.wake else {
+            unreachable!("calls leave the list in the order that they nest");
+        };
+        if call.woken_by.is_none() {
+            return Some(hook);
+        }
+        self.set_off = Some(hook);
+        None
+    }
+}
+
+impl Drop for HookedCall<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.is_listed {
+            self.unlist();
+        }
+        if let Some(hook) = &self.set_off {
+            hook.end();
+            hook.join();
+        }
+    }
+}
+
+/// Gives the thread back to the enclosing `interrupt`, on return or on a panic.
+pub(super) struct Exposure<'a> {
+    current: &'a Current,
+    outer: Option<usize>,
+}
+
+impl Current {
+    /// Pauses the enclosing `interrupt`, if there is one, and puts the listed call `inner` in its
+    /// place.
+    #[inline]
+    pub(super) fn expose_to(&self, inner: Option<usize>) -> Exposure<'_> {
+        let outer = self.interrupt.replace(inner);
+        if let Some(index) = outer {
+            self.set_paused(index, true);
+        }
+        Exposure {
+            current: self,
+            outer,
+        }
+    }
+
+    fn set_paused(&self, index: usize, is_paused: bool) {
+        if let Some(hook) = self.slot.hook_at(index) {
+            hook.set_paused(is_paused);
+        }
+    }
+}
+
+impl Drop for Exposure<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(index) = self.outer {
+            self.current.set_paused(index, false);
+        }
+        self.current.interrupt.set(self.outer);
+    }
+}
+
+/// Runs one of the crate's own blocking system calls, which `interrupt` must leave alone: a stop
+/// ends it by itself, and promises that its descriptors survive.
+#[inline]
+pub(crate) fn own_wait<T>(wait: impl FnOnce() -> T) -> T {
+    with_current(|current| {
+        let _exposure = current.expose_to(None);
+        wait()
+    })
+}
