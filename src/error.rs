@@ -145,32 +145,40 @@ impl From<Error> for io::Error {
 /// A deadline that passed: how long it allowed, and which line set it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Timeout {
-    pub(crate) budget: Duration,
-    pub(crate) location: &'static Location<'static>,
-    idle: bool,
+    budget_nanos: u64,
+    location: &'static Location<'static>,
+    kind: TimeoutKind,
     waiting_on: WaitingOn,
+}
+
+/// A whole word, like the other fields, because copying an error is much of what a stop costs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
+enum TimeoutKind {
+    Deadline,
+    Idle,
 }
 
 impl Timeout {
     pub(crate) fn after(budget: Duration, location: &'static Location<'static>) -> Timeout {
         Timeout {
-            budget,
+            budget_nanos: u64::try_from(budget.as_nanos()).unwrap_or(u64::MAX),
             location,
-            idle: false,
+            kind: TimeoutKind::Deadline,
             waiting_on: WaitingOn(None),
         }
     }
 
     pub(crate) fn idle(budget: Duration, location: &'static Location<'static>) -> Timeout {
         Timeout {
-            idle: true,
+            kind: TimeoutKind::Idle,
             ..Timeout::after(budget, location)
         }
     }
 
     /// The time that was allowed. For a deadline, the time that was left when it was set.
     pub fn budget(&self) -> Duration {
-        self.budget
+        Duration::from_nanos(self.budget_nanos)
     }
 
     /// The line that set the limit.
@@ -181,14 +189,14 @@ impl Timeout {
     /// Whether the limit was on time without progress: a [`Lease`](crate::Lease), or a stream's idle
     /// timeout, which leaves the scope live.
     pub fn is_idle(&self) -> bool {
-        self.idle
+        self.kind == TimeoutKind::Idle
     }
 }
 
 impl fmt::Display for Timeout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (budget, location) = (self.budget, self.location);
-        if self.idle {
+        let (budget, location) = (self.budget(), self.location);
+        if self.is_idle() {
             write!(f, "timed out: idle for {budget:?} (set at {location})")?;
         } else {
             write!(f, "timed out after {budget:?} (set at {location})")?;

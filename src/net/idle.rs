@@ -34,7 +34,7 @@ impl<'a> IdleTimer<'a> {
 
     /// When to call [`check`](Self::check) next.
     pub(super) fn next_sample(&self) -> Time {
-        let interval = self.timeout.budget / SAMPLES_PER_TIMEOUT;
+        let interval = self.timeout.budget() / SAMPLES_PER_TIMEOUT;
         self.expiry().min(now().plus(interval))
     }
 
@@ -55,7 +55,7 @@ impl<'a> IdleTimer<'a> {
     }
 
     fn expiry(&self) -> Time {
-        self.moved_at.plus(self.timeout.budget)
+        self.moved_at.plus(self.timeout.budget())
     }
 }
 

@@ -13,7 +13,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::task::Waker;
 
 use smallvec::SmallVec;
 
@@ -41,7 +40,7 @@ struct Walk {
     children: Vec<Arc<Node>>,
     spreading: Vec<Spreading>,
     listeners: SmallVec<[(Listener, Stop); 1]>,
-    wakers: SmallVec<[Waker; 1]>,
+    wakers: dispatch::Wakers,
 }
 
 /// A node that has been marked, while its children have not.
@@ -328,6 +327,8 @@ fn take_children(
         }
         more.is_none()
     });
+    // They are popped, and going up through memory suits the processor best.
+    children[limit - BATCH..].reverse();
     more
 }
 

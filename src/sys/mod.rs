@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+pub(crate) mod cache;
 pub(crate) mod child;
 pub(crate) mod fork;
 #[cfg(unix)]

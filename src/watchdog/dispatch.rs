@@ -17,12 +17,16 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use super::{Fire, thread};
 use crate::panics;
 use crate::primitives::{self, Condvar, Global, Mutex, MutexGuard, now, per_thread};
+use crate::sys::cache::prefetch;
 
 const IDLE_EXIT: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_millis(10);
+const PREFETCH_DISTANCE: usize = 8;
 
 static DISPATCHER: Global<Arc<Dispatcher>> = Global::new(Arc::default);
 
@@ -30,6 +34,8 @@ per_thread! {
     /// `Some` within [`without_wakers`].
     static HELD_BACK: RefCell<Option<Vec<Waker>>> = const { RefCell::new(None) };
 }
+
+pub(crate) type Wakers = SmallVec<[Waker; 1]>;
 
 #[derive(Default)]
 struct Dispatcher {
@@ -60,14 +66,17 @@ pub(crate) fn run(job: impl FnOnce() + Send + 'static) -> bool {
 }
 
 /// Calls the wakers here, unless this thread is within [`without_wakers`].
-pub(crate) fn wake(wakers: impl IntoIterator<Item = Waker>) {
-    let mut wakers = wakers.into_iter();
+pub(crate) fn wake(mut wakers: Wakers) {
     let _ = HELD_BACK.try_with(|held| {
         if let Some(held) = &mut *held.borrow_mut() {
-            held.extend(&mut wakers);
+            while let Some(waker) = wakers.pop() {
+                held.push(waker);
+            }
         }
     });
-    call(wakers);
+    if !wakers.is_empty() {
+        call(wakers);
+    }
 }
 
 /// `false` within [`without_wakers`].
@@ -81,9 +90,11 @@ pub(crate) fn may_run_user_code() -> bool {
 /// Runs `fire` on a thread that must run no user code, such as the watchdog. The wakers that it sets
 /// off are handed to another thread, all in one go. Calls must not nest.
 pub(crate) fn without_wakers(fire: impl FnOnce()) {
-    HELD_BACK.with(|held| held.replace(Some(Vec::new())));
+    // In a thread-local destructor there may be nowhere to hold them, and they are called at once.
+    let _ = HELD_BACK.try_with(|held| held.replace(Some(Vec::new())));
     fire();
-    let mut wakers = HELD_BACK.with(RefCell::take).unwrap_or_default();
+    let held = HELD_BACK.try_with(RefCell::take);
+    let mut wakers = held.ok().flatten().unwrap_or_default();
     if wakers.is_empty() {
         return;
     }
@@ -96,8 +107,12 @@ pub(crate) fn without_wakers(fire: impl FnOnce()) {
     }
 }
 
-fn call(wakers: impl IntoIterator<Item = Waker>) {
-    for waker in wakers {
+fn call(wakers: Wakers) {
+    let mut wakers = wakers.into_iter();
+    while let Some(waker) = wakers.next() {
+        if let Some(later) = wakers.as_slice().get(PREFETCH_DISTANCE) {
+            prefetch(later.data());
+        }
         panics::contain("a waker", || waker.wake());
     }
 }
@@ -107,7 +122,7 @@ fn call_queued_wakers() {
     let mut state = dispatcher.state.lock();
     while !state.wakers.is_empty() {
         let wakers = mem::take(&mut state.wakers);
-        MutexGuard::unlocked(&mut state, || call(wakers));
+        MutexGuard::unlocked(&mut state, || call(wakers.into()));
     }
     state.waking = false;
 }

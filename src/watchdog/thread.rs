@@ -23,7 +23,7 @@ use super::wheel::{self, Wheel};
 use super::{Key, Target, dispatch, fire};
 use crate::error::{Error, Resource};
 use crate::primitives::{self, Condvar, Global, Mutex, Time, now, per_thread};
-use crate::sys::scheduler;
+use crate::sys::{cache::prefetch, scheduler};
 
 const TICK_NANOS: u64 = 1 << 14;
 /// A key holds the number of its shard above the wheel's own bits.
@@ -263,7 +263,9 @@ impl Shard {
         while due.len() < BATCH
             && let Some((key, tick)) = self.wheel.due(now_tick)
         {
-            due.extend(self.wheel.remove_if(key, |_| true));
+            let target = self.wheel.remove_if(key, |_| true).expect("it is due");
+            prefetch(target.as_ptr().cast());
+            due.push(target);
             self.activity.record(now.since(time_of(tick)));
         }
         let has_more = due.len() == BATCH || (due.is_empty() && self.wheel.prepare(BATCH));
