@@ -163,9 +163,10 @@ fn a_run_under_another_scope_hears_of_either_cancel() {
     for cancels_outer in [false, true] {
         explore(move || {
             let (outer, inner) = (Token::root(), Token::root());
-            let (stopped, spared) = match cancels_outer {
-                true => (&outer, &inner),
-                false => (&inner, &outer),
+            let (stopped, spared) = if cancels_outer {
+                (&outer, &inner)
+            } else {
+                (&inner, &outer)
             };
             let canceller = spawn_with(stopped, |token| token.cancel());
             outer.run(|| {

@@ -65,7 +65,7 @@ fn a_deadline_does_not_fire_within_the_tick_before_it() {
 
 /// The second scope finds the slot covered by the first one's timer, which may fire at any point.
 #[test]
-fn a_scope_rearmed_as_the_old_timer_fires_is_refiled() {
+fn a_scope_rearmed_as_the_old_timer_fires_sets_it_again() {
     explore(|| {
         with_timeout(MS, || ());
         advance(MS);
@@ -174,7 +174,7 @@ fn a_cancel_in_the_tick_that_fires_leaves_one_cause() {
     });
 }
 
-/// The second scope finds the first one's timer fired, and so files another as it is left.
+/// The second scope finds the first one's timer fired, and so sets another as it is left.
 #[test]
 fn a_finished_scope_leaves_no_timer_at_its_far_deadline() {
     explore(|| {

@@ -60,7 +60,8 @@ impl<T> LocalKey<T> {
         &self,
         work: impl FnOnce(&T) -> R,
     ) -> Result<R, loom::thread::AccessError> {
-        (self.0).try_with(|local| work(local.0.as_ref().expect("only `drop` takes it")))
+        self.0
+            .try_with(|local| work(local.0.as_ref().expect("only `drop` takes it")))
     }
 }
 
@@ -231,15 +232,6 @@ impl<T> Mutex<T> {
         }
     }
 
-    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-        let held = Some(self.0.try_lock().ok()?);
-        Some(MutexGuard { mutex: self, held })
-    }
-
-    pub(crate) fn into_inner(self) -> T {
-        self.0.into_inner().expect("no panic under a lock")
-    }
-
     pub(crate) fn get_mut(&mut self) -> &mut T {
         self.0.get_mut().expect("no panic under a lock")
     }
@@ -251,10 +243,6 @@ impl<T> MutexGuard<'_, T> {
         let result = work();
         *guard = guard.mutex.lock();
         result
-    }
-
-    pub(crate) fn bump(guard: &mut Self) {
-        MutexGuard::unlocked(guard, || ());
     }
 }
 
@@ -330,14 +318,18 @@ impl Condvar {
         }
         MutexGuard::unlocked(guard, || {
             waiter.wait();
-            (self.waiters.lock()).retain(|other| !Arc::ptr_eq(other, &waiter));
+            self.waiters
+                .lock()
+                .retain(|other| !Arc::ptr_eq(other, &waiter));
         });
     }
 
     pub(crate) fn notify_one(&self) {
         self.step.take();
         let waiter = self.waiters.lock().pop_front();
-        waiter.inspect(|waiter| waiter.wake());
+        if let Some(waiter) = waiter {
+            waiter.wake();
+        }
     }
 
     pub(crate) fn notify_all(&self) {

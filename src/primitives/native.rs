@@ -6,7 +6,7 @@
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{self, PoisonError, TryLockError};
+use std::sync::{self, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -87,22 +87,9 @@ impl<T> Mutex<T> {
         MutexGuard { mutex: self, held }
     }
 
-    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-        let held = match self.0.try_lock() {
-            Ok(held) => Some(held),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => return None,
-        };
-        Some(MutexGuard { mutex: self, held })
-    }
-
     #[inline]
     pub(crate) fn get_mut(&mut self) -> &mut T {
         self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(crate) fn into_inner(self) -> T {
-        self.0.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -113,10 +100,6 @@ impl<T> MutexGuard<'_, T> {
         let result = work();
         *guard = guard.mutex.lock();
         result
-    }
-
-    pub(crate) fn bump(guard: &mut Self) {
-        MutexGuard::unlocked(guard, || ());
     }
 }
 

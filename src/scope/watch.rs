@@ -63,22 +63,6 @@ impl Token {
             None => Err(self.check().expect_err("only a stop refuses a watcher")),
         }
     }
-
-    /// Waits on `signal` until `ready` holds, the system clock reaches `until`, or the token stops.
-    /// Fails if it has stopped, whatever else holds. `ready` runs under the signal's lock.
-    pub(crate) fn block_on(
-        self,
-        signal: &Arc<Signal>,
-        until: Time,
-        ready: impl Fn() -> bool,
-    ) -> Result<(), Error> {
-        let watch = self.watch(signal.clone())?;
-        let token = watch.token();
-        // Waking itself at the deadline is quicker than being woken by the watchdog.
-        let until = until.min(token.system_deadline());
-        signal.wait_until(until, || ready() || !token.is_live());
-        token.check_now()
-    }
 }
 
 /// Keeps an action registered with the current scope. Drop it in the scope that it was made in, and
@@ -142,7 +126,8 @@ pub(super) fn ensure_heard(current: &Current) -> Result<(), Error> {
     current.check_at(now)
 }
 
-/// [`Token::block_on`] for the current scope.
+/// Waits on `signal` until `ready` holds, the system clock reaches `until`, or the current scope
+/// stops. Fails if it has stopped, whatever else holds. `ready` runs under the signal's lock.
 pub(crate) fn block_on(
     signal: &Arc<Signal>,
     until: Time,
