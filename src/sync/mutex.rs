@@ -42,7 +42,7 @@ impl<T> Mutex<T> {
         pub fn new(value: T) -> Mutex<T> {
             Mutex {
                 queue: WaitQueue::new(),
-                data: parking_lot::Mutex::new(value),
+                data: parking_lot::const_mutex(value),
             }
         }
     }

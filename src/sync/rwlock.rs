@@ -46,7 +46,7 @@ impl<T> RwLock<T> {
         pub fn new(value: T) -> RwLock<T> {
             RwLock {
                 queue: WaitQueue::new(),
-                data: parking_lot::RwLock::new(value),
+                data: parking_lot::const_rwlock(value),
             }
         }
     }
