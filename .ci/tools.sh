@@ -38,6 +38,6 @@ use_rust() {
 # The toolchain for other targets. Where conda-forge has no standard library for one, cargo builds it
 # from source, which stable Rust allows only under RUSTC_BOOTSTRAP.
 use_cross_rust() {
-    use_rust 1.96.0 rust-src rust-std-aarch64-apple-darwin
+    use_rust 1.96.0 rust-src rust-std-aarch64-apple-darwin rust-std-x86_64-pc-windows-msvc
     export RUSTC_BOOTSTRAP=1
 }
