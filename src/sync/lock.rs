@@ -4,7 +4,6 @@
 //! a stop could not wake a thread that had parked in it. So parking_lot's process-wide table of
 //! parked threads, which a `fork` can leave locked, is never used.
 
-use std::hint;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::queue::{Access, WaitQueue};
@@ -13,9 +12,7 @@ use crate::scope;
 
 /// Most locks are held for less time than it takes to fall asleep, so a thread tries this many more
 /// times before it queues. It never yields, which on a busy core could take it far past its deadline.
-const SPIN_ATTEMPTS: u32 = if cfg!(hardstop_loom) { 0 } else { 4 };
-/// The pause between two attempts, so that they do not keep taking the holder's cache line.
-const SPINS_PER_ATTEMPT: u32 = 32;
+const SPIN_ATTEMPTS: u32 = if cfg!(hardstop_loom) { 0 } else { 8 };
 
 /// A parking_lot guard that wakes the queue once it has unlocked.
 pub(super) struct Locked<'a, G> {
@@ -79,10 +76,10 @@ impl<'a, G, F: Fn() -> Option<G>> LockRequest<'a, F> {
 
     #[cold]
     fn wait(self) -> Result<Locked<'a, G>, Error> {
+        // Each spin is longer than the last, so as not to keep taking the holder's cache line.
+        let spinner = crossbeam_utils::Backoff::new();
         for _ in 0..SPIN_ATTEMPTS {
-            for _ in 0..SPINS_PER_ATTEMPT {
-                hint::spin_loop();
-            }
+            spinner.spin();
             if let Some(locked) = self.try_lock() {
                 return Ok(locked);
             }

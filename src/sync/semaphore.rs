@@ -18,6 +18,10 @@ const MAX_FREE: usize = usize::MAX / 2;
 
 /// A counting semaphore whose wait obeys the current scope. It is first come, first served.
 ///
+/// Keeping that order costs a context switch for each permit while threads are waiting, and they are
+/// woken one after another. For work of less than some microseconds, a [`Mutex`](super::Mutex) is
+/// much quicker.
+///
 /// ```
 /// use hardstop::{sync::Semaphore, with_timeout};
 /// use std::time::Duration;
