@@ -19,6 +19,7 @@ use crate::error::{Error, OneLine};
 use crate::primitives::{
     Condvar, Generation, Global, Mutex, MutexGuard, Time, now, per_thread, tuning,
 };
+use crate::process::exit::Hold;
 use crate::scope::{self, Hook, HookKind};
 use crate::sys::threads::ThreadId;
 
@@ -111,6 +112,8 @@ struct State {
     phase: Phase,
     cause: Option<Error>,
     first_cut: Option<String>,
+    /// From the stop until the first look, which may have a child to kill before this process exits.
+    exit_hold: Option<Hold>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -145,6 +148,7 @@ impl Cutter {
                 phase: Phase::Exposed,
                 cause: None,
                 first_cut: None,
+                exit_hold: None,
             }),
             ended: Condvar::default(),
         })
@@ -157,6 +161,7 @@ impl Cutter {
         let mut state = self.state.lock();
         while state.phase != Phase::Ended && now() < until {
             let outcome = (state.phase == Phase::Exposed).then(&self.cut);
+            state.exit_hold = None;
             match outcome {
                 Some(Outcome::Cut(what)) => {
                     state.first_cut.get_or_insert(what);
@@ -203,6 +208,7 @@ impl Hook for Cutter {
         let mut state = self.state.lock();
         if state.phase != Phase::Ended {
             state.cause = Some(cause.clone());
+            state.exit_hold = Some(Hold::new());
             drop(state);
             repeat_elsewhere(self, Cutter::repeat);
         }
@@ -211,6 +217,7 @@ impl Hook for Cutter {
     fn end(&self) -> Option<String> {
         let mut state = self.state.lock();
         state.phase = Phase::Ended;
+        state.exit_hold = None;
         self.ended.notify_all();
         state.first_cut.take()
     }

@@ -23,14 +23,39 @@ const LONGEST_GRACE: Duration = Duration::from_millis(250);
 
 /// The trees that are not yet over, by address.
 static TREES: Global<Mutex<HashMap<usize, Arc<Lifecycle>>>> = Global::new(Mutex::default);
-/// The process that last started a child, or 0. A forked copy inherits the handler, and finds its
-/// parent here unless it has children of its own.
-static SPAWNER: AtomicU32 = AtomicU32::new(0);
+/// The process that last needed the handler, or 0. A forked copy inherits the handler, and finds its
+/// parent here unless it has needed it too.
+static HANDLER_OWNER: AtomicU32 = AtomicU32::new(0);
+/// Each [`Hold`] is a reference to this.
+static HOLDS: Global<Arc<()>> = Global::new(Arc::default);
 
-pub(super) fn register(lifecycle: &Arc<Lifecycle>) {
-    if SPAWNER.swap(process::id(), Relaxed) == 0 && cfg!(not(hardstop_loom)) {
+/// While one exists, an exit waits, within its bound. It is for a thread that is about to find out
+/// whether there is a tree to kill.
+pub(crate) struct Hold {
+    _counted: Arc<()>,
+}
+
+impl Hold {
+    pub(crate) fn new() -> Hold {
+        install_handler();
+        Hold {
+            _counted: HOLDS.get().clone(),
+        }
+    }
+}
+
+fn is_held() -> bool {
+    Arc::strong_count(&HOLDS.get()) > 1
+}
+
+fn install_handler() {
+    if HANDLER_OWNER.swap(process::id(), Relaxed) == 0 && cfg!(not(hardstop_loom)) {
         at_exit(on_exit);
     }
+}
+
+pub(super) fn register(lifecycle: &Arc<Lifecycle>) {
+    install_handler();
     let key = Arc::as_ptr(lifecycle).addr();
     TREES.get().lock().insert(key, lifecycle.clone());
 }
@@ -46,7 +71,10 @@ pub(super) fn unregister(lifecycle: &Lifecycle) {
 }
 
 extern "C" fn on_exit() {
-    if SPAWNER.load(Relaxed) != process::id() || TREES.get().lock().is_empty() {
+    if HANDLER_OWNER.load(Relaxed) != process::id() {
+        return;
+    }
+    if !is_held() && TREES.get().lock().is_empty() {
         return;
     }
     let give_up = now().plus(LONGEST_DELAY);
@@ -55,6 +83,7 @@ extern "C" fn on_exit() {
     let shared = progress.clone();
     let work = move || {
         end_due_trees(give_up);
+        pause_while(LONGEST_DELAY, is_held);
         shared.0.store(true, Relaxed);
         shared.1.notify();
     };

@@ -111,3 +111,33 @@ fn an_exit_at_the_deadline_does_not_depend_on_the_watchdog() {
         assert!(!pids.iter().any(|pid| is_running(pid)));
     }
 }
+
+#[test]
+fn an_exit_waits_for_interrupt_to_kill_a_child_that_other_code_started() {
+    if is_gvisor() {
+        // It does not show what a thread waits on.
+        return;
+    }
+    for _ in 0..10 {
+        let pids = after_exit_of(|| {
+            let ((reader, writer), token) = (io::pipe().unwrap(), Token::root());
+            let (scope, (send_id, id)) = (token.clone(), std::sync::mpsc::channel());
+            let mut command = sh("sleep 60 & echo $! $$ >&2; echo; wait");
+            command.stdout(writer);
+            thread::spawn(move || {
+                send_id.send(rustix::thread::gettid()).unwrap();
+                scope.run(|| hardstop::interrupt(|| command.status()))
+            });
+            BufReader::new(reader).lines().next().unwrap().unwrap();
+            let call = format!(
+                "/proc/self/task/{}/syscall",
+                id.recv().unwrap().as_raw_pid()
+            );
+            let is_waiting = |call: String| call.starts_with(&format!("{} ", libc::SYS_wait4));
+            eventually(|| is_waiting(std::fs::read_to_string(&call).unwrap()));
+            token.cancel();
+        });
+        assert_eq!(pids.len(), 2);
+        assert!(!pids.iter().any(|pid| is_running(pid)));
+    }
+}
