@@ -136,7 +136,7 @@ impl Members {
     pub(super) fn search(&mut self) -> bool {
         let (known, mut cursor) = (self.list.len(), self.birth);
         // A process can fork and exit while the table is read, and then neither is in the reading.
-        for _ in 0..MOST_READINGS {
+        for round in 0..MOST_READINGS {
             let recent = cursor.and_then(Cursor::read);
             let is_up_to_date = recent.as_ref().is_some_and(|it| it.processes.is_empty());
             let reading = recent.map_or_else(table::whole, Arc::new);
@@ -148,7 +148,8 @@ impl Members {
                 by_group || members.carries_mark(process)
             });
             cursor = reading.newer;
-            if is_up_to_date || cursor.is_none() {
+            // With no cursor, each reading is of the whole table, so two must do.
+            if is_up_to_date || (cursor.is_none() && round > 0) {
                 break;
             }
         }

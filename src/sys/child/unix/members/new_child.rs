@@ -32,7 +32,8 @@ impl Members {
         let birth = Cursor::of_child(pid, began);
         self.birth = Some(birth);
         let mut marked_late = Vec::new();
-        if cpu_time(pid).is_some_and(|used| used > TOO_YOUNG_TO_FORK) {
+        // gVisor counts in ticks of 10 ms, so zero tells nothing.
+        if cpu_time(pid).is_some_and(|used| used.is_zero() || used > TOO_YOUNG_TO_FORK) {
             marked_late.push(pid);
         }
         for _ in 0..MOST_READINGS {
