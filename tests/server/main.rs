@@ -6,10 +6,10 @@ mod budgets;
 mod client;
 mod departures;
 mod limits;
+mod linux;
 mod protocol;
 mod shutdown;
 mod streams;
 #[path = "../support/mod.rs"]
 mod support;
 mod timeouts;
-mod whole_process;

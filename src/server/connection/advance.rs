@@ -59,8 +59,12 @@ impl<S: ClientSocket> Connection<S> {
             Phase::Idle | Phase::Reading => return self.read_request(now, allowance),
             Phase::Lingering => return self.discard_input(now, allowance),
             Phase::Writing if self.outbox.is_empty() => self.end_response(now),
-            Phase::Streaming if self.outbox.is_empty() && self.exchange.paused_stream.is_some() => {
-                self.resume_stream();
+            Phase::Streaming
+                if self.outbox.is_empty()
+                    && self.exchange.reader_due.is_some_and(|at| at <= now) =>
+            {
+                self.exchange.reader_due = None;
+                self.effects.read_stream = Some(self.request_id);
             }
             Phase::Queued | Phase::Handling | Phase::Overdue | Phase::Streaming => {
                 let may_have_left = self.ready.read_closed && !self.client_left;

@@ -23,8 +23,8 @@ pub(crate) struct Effects {
     pub(crate) enqueue: Option<Box<QueuedRequest>>,
     /// A request to pass to `on_timeout`.
     pub(crate) on_timeout: Option<(RequestId, Box<request::Parts>)>,
-    /// A stream to read from.
-    pub(crate) read_stream: Option<(RequestId, Box<ResponseStream>)>,
+    /// A request whose stream needs a thread to read it.
+    pub(crate) read_stream: Option<RequestId>,
     /// A stream to drop.
     pub(crate) drop_stream: Option<Box<ResponseStream>>,
 }

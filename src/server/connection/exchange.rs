@@ -107,7 +107,7 @@ impl<S: ClientSocket> Connection<S> {
         }
         match outcome {
             Outcome::Response(head, body) => self.start_response(head, Some(body)),
-            Outcome::Stream(head, stream) => self.start_stream(head, stream),
+            Outcome::Stream(head, stream) => self.start_stream(head, stream, now),
             Outcome::TimedOut => self.time_out(now),
             Outcome::Refused(refusal) => self.refuse(refusal),
         }
@@ -115,7 +115,7 @@ impl<S: ClientSocket> Connection<S> {
     }
 
     /// A thread is done with request `id`. Returns whether the connection was still waiting for it.
-    fn stop_running(&mut self, id: RequestId, overran: bool) -> bool {
+    pub(super) fn stop_running(&mut self, id: RequestId, overran: bool) -> bool {
         if id != self.request_id {
             self.context.counters.stuck.fetch_sub(1, Relaxed);
             return false;
@@ -186,7 +186,7 @@ impl<S: ClientSocket> Connection<S> {
     }
 
     /// With no `body`, it is a stream's.
-    fn start_response(&mut self, head: &response::Parts, body: Option<Bytes>) {
+    pub(super) fn start_response(&mut self, head: &response::Parts, body: Option<Bytes>) {
         let mode = &mut self.exchange.mode;
         mode.keep_alive &= !self.draining && !self.context.limits.keep_alive_timeout.is_zero();
         if body.is_none() && mode.allows_body(head.status) {
@@ -197,69 +197,5 @@ impl<S: ClientSocket> Connection<S> {
         }
         self.outbox.push_response(head, body, mode);
         self.exchange.head = None;
-    }
-
-    fn start_stream(&mut self, head: &response::Parts, stream: &mut Option<Box<ResponseStream>>) {
-        if let Some(wanted) = stream
-            && self.exchange.mode.allows_body(head.status)
-        {
-            wanted.permit = self.stream_permit(self.context.limits.max_streams);
-            if wanted.permit.is_none() {
-                return self.refuse(Refusal::BUSY);
-            }
-            // It is resumed as soon as the head has been sent.
-            self.exchange.paused_stream = stream.take();
-        }
-        self.start_response(head, None);
-    }
-
-    fn stream_permit(&self, limit: usize) -> Option<Permit> {
-        Permit::take(&self.context, |it| &it.streams, limit, 0)
-    }
-
-    /// The thread that gets the stream must end with `pause_stream` or `end_stream`.
-    pub(super) fn resume_stream(&mut self) {
-        if let Some(mut stream) = self.exchange.paused_stream.take() {
-            // A response that has begun is never refused.
-            stream.permit = stream.permit.or_else(|| self.stream_permit(usize::MAX));
-            self.exchange.is_running = true;
-            self.effects.read_stream = Some((self.request_id, stream));
-        }
-    }
-
-    /// Queues a piece of a stream, and returns whether the stream is still wanted.
-    pub(crate) fn send_piece(&mut self, id: RequestId, piece: &[u8]) -> bool {
-        if id == self.request_id {
-            self.outbox.push_piece(piece);
-        }
-        id == self.request_id
-    }
-
-    /// Keeps the stream, and so frees its thread, if the client has yet to take the last piece.
-    /// Otherwise gives it back.
-    pub(crate) fn pause_stream(
-        &mut self,
-        id: RequestId,
-        mut stream: Box<ResponseStream>,
-    ) -> Option<Box<ResponseStream>> {
-        if id != self.request_id || self.outbox.is_empty() {
-            return Some(stream);
-        }
-        stream.permit = None;
-        self.exchange.is_running = false;
-        self.exchange.paused_stream = Some(stream);
-        None
-    }
-
-    /// Ends a stream with its `last` bytes, or with a reset if it has failed.
-    pub(crate) fn end_stream(&mut self, id: RequestId, last: Option<&[u8]>, overran: bool) {
-        if !self.stop_running(id, overran) {
-            return;
-        }
-        let Some(last) = last else {
-            return self.close("the stream failed");
-        };
-        self.outbox.push_piece(last);
-        self.enter(Phase::Writing, Time::NEVER);
     }
 }

@@ -11,7 +11,8 @@
 //! ```
 //!
 //! Any phase can also go straight to `Closed`. `advance.rs` has what the socket and the clock do to
-//! a connection, `exchange.rs` what workers do to it, and `closing.rs` how it ends.
+//! a connection, `exchange.rs` what workers do to it, `streaming.rs` what stream readers do, and
+//! `closing.rs` how it ends.
 //!
 //! Invariants:
 //! 1. Each request gets one response, because only `start_response` queues one, and it leaves the
@@ -31,6 +32,7 @@ mod inbox;
 pub(crate) mod outbox;
 pub(crate) mod socket;
 mod stall;
+mod streaming;
 mod upload;
 
 use std::mem;
@@ -106,8 +108,10 @@ struct Exchange {
     /// Whether a thread is running its handler or reading its stream.
     is_running: bool,
     timed_out: bool,
-    /// A stream that waits for the client to make room.
+    /// A stream that waits for the client to make room, or for a thread.
     paused_stream: Option<Box<ResponseStream>>,
+    /// When to ask for that thread, once the outbox is empty. `None` if it has been asked for.
+    reader_due: Option<Time>,
     /// When to take the client for gone, unless a write puts that to the test first.
     presumed_gone: Option<Time>,
 }
@@ -149,9 +153,12 @@ impl<S> Connection<S> {
 
     /// When `advance` must be called, if nothing happens first.
     pub(crate) fn next_expiration(&self) -> Time {
-        let sample = self.stall.as_ref().map_or(Time::NEVER, |it| it.next_sample);
-        let gone = self.exchange.presumed_gone.unwrap_or(Time::NEVER);
-        self.expires.min(self.resumes).min(sample).min(gone)
+        let sample = self.stall.as_ref().map(|stall| stall.next_sample);
+        let reader = self.exchange.reader_due.filter(|_| self.outbox.is_empty());
+        let times = [sample, self.exchange.presumed_gone, reader]
+            .into_iter()
+            .flatten();
+        times.fold(self.expires.min(self.resumes), Time::min)
     }
 
     pub(crate) fn take_effects(&mut self) -> Effects {

@@ -29,7 +29,7 @@ use super::stats::ServerStats;
 use super::table::{self, ConnectionTable};
 use crate::primitives::{Mutex, Time, now};
 use crate::watchdog::dispatch;
-use crate::{Pool, Token};
+use crate::{Pool, Token, panics};
 
 const LISTENER: mio::Token = mio::Token(usize::MAX);
 const WAKER: mio::Token = mio::Token(usize::MAX - 1);
@@ -165,11 +165,14 @@ impl Reactor {
         if let Some((id, head)) = effects.on_timeout {
             self.spawn_on_timeout(entry, id, head);
         }
-        if let Some((id, stream)) = effects.read_stream {
-            self.spawn_stream_reader(entry, id, stream);
+        if let Some(id) = effects.read_stream {
+            self.spawn_stream_reader(entry, id);
         }
         if let Some(stream) = effects.drop_stream {
-            spawn_detached(&self.stream_readers, move || drop(stream));
+            // If the system refuses a thread, it is dropped here as the last resort.
+            panics::contain("dropping a stream", || {
+                spawn_detached(&self.stream_readers, move || drop(stream));
+            });
         }
         effects.enqueue.map(|request| (entry.clone(), request))
     }

@@ -16,16 +16,17 @@ use crate::server::scheduler::spawn_detached;
 const PIECE_SIZE: usize = 64 << 10;
 
 impl Reactor {
-    pub(super) fn spawn_stream_reader(
-        self: &Arc<Self>,
-        entry: &Entry,
-        id: RequestId,
-        stream: Box<ResponseStream>,
-    ) {
-        let (reactor, own_entry, scope) = (self.clone(), entry.clone(), stream.scope.clone());
-        let send = move || scope.run_isolated(|| reactor.send_stream(&own_entry, id, stream));
-        if !spawn_detached(&self.stream_readers, send) {
-            self.update(entry, now(), |it| it.end_stream(id, None, false));
+    pub(super) fn spawn_stream_reader(self: &Arc<Self>, entry: &Entry, id: RequestId) {
+        let (reactor, own_entry) = (self.clone(), entry.clone());
+        let read = move || {
+            if let Some(stream) = reactor.update(&own_entry, now(), |it| it.resume_stream(id)) {
+                let scope = stream.scope.clone();
+                scope.run_isolated(|| reactor.send_stream(&own_entry, id, stream));
+            }
+        };
+        if !spawn_detached(&self.stream_readers, read) {
+            let now = now();
+            self.update(entry, now, |it| it.postpone_stream(id, now));
         }
     }
 
@@ -47,7 +48,8 @@ impl Reactor {
             if is_last || !self.update(entry, now(), |it| it.send_piece(id, piece)) {
                 break Ok(piece);
             }
-            match self.update(entry, now(), |it| it.pause_stream(id, stream)) {
+            let now = now();
+            match self.update(entry, now, |it| it.pause_stream(id, stream, now)) {
                 Some(not_paused) => stream = not_paused,
                 None => return,
             }

@@ -1,4 +1,4 @@
-//! The server against the process's own limits, and through a fork. These need Linux's `/proc`.
+//! What only Linux lets a test see or set up: the process's own limits, a fork, and socket queues.
 
 #![cfg(target_os = "linux")]
 #![allow(unsafe_code)]
@@ -264,21 +264,34 @@ fn a_forked_child_keeps_neither_a_connection_nor_the_port_open() {
 }
 
 #[test]
-fn a_request_waits_for_a_thread_that_the_system_refuses() {
+fn a_request_and_its_stream_wait_for_threads_that_the_system_refuses() {
     in_own_process(|| {
         const NOBODY: libc::uid_t = 65534;
-        let server = serve(Server::builder(), |_| ok(Body::from_reader(&b"hello"[..])));
+        let gate = Gate::default();
+        let held = gate.clone();
+        let server = serve(Server::builder(), move |_| {
+            held.pass();
+            ok(Body::from_reader(&b"hello"[..]))
+        });
         // The limit does not apply to root.
         // SAFETY: neither call takes a pointer.
         assert!(unsafe { libc::getuid() != 0 || libc::setuid(NOBODY) == 0 });
         let (usual, current) = (getrlimit(Resource::Nproc), Some(1));
-        setrlimit(Resource::Nproc, Rlimit { current, ..usual }).unwrap();
+        let refuse_threads = || setrlimit(Resource::Nproc, Rlimit { current, ..usual }).unwrap();
+        refuse_threads();
         let mut client = Client::asking(&server, "/");
         eventually(|| server.stats().requests == 1);
         thread::sleep(50 * MS);
         assert_eq!(server.stats().workers, 0);
         setrlimit(Resource::Nproc, usual).unwrap();
-        assert_eq!(client.reply().text(), "hello");
+        eventually(|| gate.arrivals() == 1);
+
+        refuse_threads();
+        gate.open();
+        assert_eq!(client.head().unwrap().status, 200);
+        thread::sleep(50 * MS);
+        setrlimit(Resource::Nproc, usual).unwrap();
+        assert_eq!(client.chunk().unwrap(), b"hello");
     });
 }
 
@@ -308,4 +321,25 @@ fn a_client_that_reads_a_few_bytes_at_a_time_is_not_reset() {
     assert_eq!(server.stats().connections, 1);
     eventually(|| server.stats().connections == 0);
     client.assert_reset();
+}
+
+/// Linux keeps what had arrived before a reset.
+#[test]
+fn a_post_runs_though_its_client_resets_right_behind_it() {
+    let (sender, bodies) = std::sync::mpsc::channel();
+    let server = serve(Server::builder(), move |request| {
+        sender.send(request.into_body())?;
+        ok("")
+    });
+    for number in 100..300 {
+        let request = format!("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 3\r\n\r\n{number}");
+        let client = Client::sending(&server, request);
+        let socket = socket2::SockRef::from(client.socket());
+        socket.set_linger(Some(std::time::Duration::ZERO)).unwrap();
+        drop(client);
+        assert_eq!(
+            bodies.recv_timeout(PATIENCE).unwrap(),
+            number.to_string().as_bytes()
+        );
+    }
 }
