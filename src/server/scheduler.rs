@@ -92,7 +92,8 @@ impl<D: Driver> Scheduler<D> {
             .name("hardstop-worker")
             .max_threads(max_workers)
             .idle_timeout(idle_timeout)
-            // The supervisor's call may come just before the last worker is back in the pool.
+            .independent_jobs()
+            // A call may come just before the last worker is back in the pool.
             .queue(1);
         Scheduler {
             workers: workers.build(),

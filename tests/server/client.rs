@@ -8,7 +8,7 @@ use std::time::Duration;
 use hardstop::server::http::{Request, Response};
 use hardstop::server::{Body, BoxError, Server, ServerBuilder};
 
-use crate::support::{Gate, PATIENCE};
+use crate::support::{Gate, PATIENCE, close_can_reset};
 
 pub(crate) type Outcome = Result<Response<Body>, BoxError>;
 
@@ -214,6 +214,8 @@ impl Client {
     #[track_caller]
     pub(crate) fn assert_reset(&mut self) {
         let end = io::copy(&mut self.0, &mut io::sink());
-        assert_eq!(end.unwrap_err().kind(), io::ErrorKind::ConnectionReset);
+        if end.is_err() || close_can_reset() {
+            assert_eq!(end.unwrap_err().kind(), io::ErrorKind::ConnectionReset);
+        }
     }
 }

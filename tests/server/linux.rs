@@ -28,6 +28,15 @@ fn hoard_descriptors() -> Vec<File> {
     std::iter::from_fn(|| File::open("/dev/null").ok()).collect()
 }
 
+fn refuse_threads() {
+    const NOBODY: libc::uid_t = 65534;
+    // The limit does not apply to root.
+    // SAFETY: neither call takes a pointer.
+    assert!(unsafe { libc::getuid() != 0 || libc::setuid(NOBODY) == 0 });
+    let (usual, current) = (getrlimit(Resource::Nproc), Some(1));
+    setrlimit(Resource::Nproc, Rlimit { current, ..usual }).unwrap();
+}
+
 fn resident_bytes() -> usize {
     memory("RssAnon:")
 }
@@ -266,18 +275,13 @@ fn a_forked_child_keeps_neither_a_connection_nor_the_port_open() {
 #[test]
 fn a_request_and_its_stream_wait_for_threads_that_the_system_refuses() {
     in_own_process(|| {
-        const NOBODY: libc::uid_t = 65534;
         let gate = Gate::default();
         let held = gate.clone();
         let server = serve(Server::builder(), move |_| {
             held.pass();
             ok(Body::from_reader(&b"hello"[..]))
         });
-        // The limit does not apply to root.
-        // SAFETY: neither call takes a pointer.
-        assert!(unsafe { libc::getuid() != 0 || libc::setuid(NOBODY) == 0 });
-        let (usual, current) = (getrlimit(Resource::Nproc), Some(1));
-        let refuse_threads = || setrlimit(Resource::Nproc, Rlimit { current, ..usual }).unwrap();
+        let usual = getrlimit(Resource::Nproc);
         refuse_threads();
         let mut client = Client::asking(&server, "/");
         eventually(|| server.stats().requests == 1);
@@ -342,4 +346,49 @@ fn a_post_runs_though_its_client_resets_right_behind_it() {
             number.to_string().as_bytes()
         );
     }
+}
+
+#[test]
+fn a_response_that_is_still_in_the_kernel_survives_a_request_sent_after_the_shutdown() {
+    const SIZE: usize = 1 << 20;
+    let server = serve(Server::builder(), |_| ok(vec![0; SIZE]));
+    let mut client = Client::asking(&server, "/");
+    client.socket().peek(&mut [0]).unwrap();
+    thread::sleep(50 * MS);
+    thread::scope(|threads| {
+        threads.spawn(|| server.shutdown(HOUR));
+        thread::sleep(100 * MS);
+        client.ask("/too-late");
+        assert_eq!(client.reply().body.len(), SIZE);
+        drop(client);
+    });
+}
+
+#[test]
+fn with_no_more_threads_a_worker_that_polls_is_woken_for_a_pipelined_request() {
+    in_own_process(|| {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        let server = serve(
+            Server::builder().worker_idle_timeout(HOUR),
+            move |request| match request.uri().path() {
+                "/stream" => ok(Body::from_reader(reader.try_clone()?.take(1))),
+                _ => echo(request),
+            },
+        );
+        let mut client = Client::asking(&server, "/stream");
+        client.ask("/next");
+        client.head().unwrap();
+        eventually(|| thread_names().iter().any(|name| name == "hardstop-stream"));
+        // After this, the worker is the one that polls.
+        assert_eq!(get(&server, "/").status, 200);
+        eventually(|| server.stats().connections == 1);
+        refuse_threads();
+        // The stream's thread ends the response, and so it is the one to queue the next request.
+        writer.write_all(b"a").unwrap();
+        assert_eq!(
+            [client.chunk().unwrap(), client.chunk().unwrap()],
+            [&b"a"[..], b""]
+        );
+        assert_eq!(client.reply().text(), "/next");
+    });
 }

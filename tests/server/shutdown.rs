@@ -22,7 +22,12 @@ fn shutdown_closes_idle_connections_and_lets_requests_finish() {
         thread::scope(|threads| {
             threads.spawn(|| ends_after(Duration::ZERO, || server.shutdown(HOUR)));
             idle.assert_closed();
-            assert!(TcpStream::connect(server.local_addr()).is_err());
+            // Wine closes a listener a moment late.
+            let is_refused = || TcpStream::connect(server.local_addr()).is_err();
+            if !close_can_reset() {
+                eventually(is_refused);
+            }
+            assert!(is_refused());
             eventually(|| server.stats().connections == 2);
             arriving.send("Host: a\r\n\r\n");
             assert_eq!(arriving.reply().text(), "/late");
@@ -153,23 +158,6 @@ fn a_client_that_keeps_pipelining_gets_its_last_response_whole() {
     });
 }
 
-#[cfg(target_os = "linux")]
-#[test]
-fn a_response_that_is_still_in_the_kernel_survives_a_request_sent_after_the_shutdown() {
-    const SIZE: usize = 1 << 20;
-    let server = serve(Server::builder(), |_| ok(vec![0; SIZE]));
-    let mut client = Client::asking(&server, "/");
-    client.socket().peek(&mut [0]).unwrap();
-    thread::sleep(50 * MS);
-    thread::scope(|threads| {
-        threads.spawn(|| server.shutdown(HOUR));
-        thread::sleep(100 * MS);
-        client.ask("/too-late");
-        assert_eq!(client.reply().body.len(), SIZE);
-        drop(client);
-    });
-}
-
 #[test]
 fn wait_for_shutdown_says_why_it_returned() {
     let server = serve(Server::builder(), echo);
@@ -178,5 +166,22 @@ fn wait_for_shutdown_says_why_it_returned() {
         threads.spawn(|| server.shutdown(HOUR));
         let wait = || server.wait_for_shutdown();
         assert_eq!(hardstop::with_timeout(PATIENCE, wait), Ok(()));
+    });
+}
+
+#[test]
+fn a_client_that_has_pipelined_keeps_its_responses_if_it_sends_again_after_the_shutdown() {
+    const SIZE: usize = 1 << 20;
+    let server = serve(Server::builder(), |_| ok(vec![0; SIZE]));
+    let mut client = Client::sending(&server, "GET / HTTP/1.1\r\nHost: a\r\n\r\n".repeat(2));
+    assert_eq!(client.reply().body.len(), SIZE);
+    client.socket().peek(&mut [0]).unwrap();
+    thread::sleep(50 * MS);
+    thread::scope(|threads| {
+        threads.spawn(|| server.shutdown(HOUR));
+        thread::sleep(100 * MS);
+        client.ask("/too-late");
+        assert_eq!(client.reply().body.len(), SIZE);
+        drop(client);
     });
 }

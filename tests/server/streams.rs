@@ -89,7 +89,9 @@ fn a_stream_must_match_its_stated_length() {
     );
     for path in ["/2", "/4", "/6"] {
         let cut = Client::asking(&server, path).try_reply().unwrap_err();
-        assert_eq!(cut.kind(), io::ErrorKind::ConnectionReset);
+        if close_can_reset() {
+            assert_eq!(cut.kind(), io::ErrorKind::ConnectionReset);
+        }
     }
 }
 

@@ -58,7 +58,13 @@ impl<S: ClientSocket> Connection<S> {
         match self.phase {
             Phase::Idle | Phase::Reading => return self.read_request(now, allowance),
             Phase::Lingering => return self.discard_input(now, allowance),
-            Phase::Writing if self.outbox.is_empty() => self.end_response(now),
+            Phase::Writing if self.outbox.is_empty() => {
+                self.end_response(now);
+                if self.inbox.is_empty() {
+                    self.read(allowance);
+                }
+                self.sends_ahead |= !self.inbox.is_empty();
+            }
             Phase::Streaming
                 if self.outbox.is_empty()
                     && self.exchange.reader_due.is_some_and(|at| at <= now) =>
@@ -101,7 +107,7 @@ impl<S: ClientSocket> Connection<S> {
             Some(0) => self.close("the client left"),
             Some(_) => {}
             None if !self.draining || self.phase == Phase::Reading => return false,
-            None if self.is_delivering() => self.linger(now),
+            None if self.sends_ahead || self.is_delivering() => self.linger(now),
             None => self.close("it is idle"),
         }
         true

@@ -119,8 +119,9 @@ impl<S: ClientSocket> Connection<S> {
 
     /// A client that is owed any of a response gets a reset.
     pub(super) fn close(&mut self, reason: &'static str) {
-        if let Some(mut socket) = self.socket.take() {
-            if self.has_request() || self.client_left {
+        let is_cut = self.has_request() || self.client_left;
+        if let Some(socket) = &mut self.socket {
+            if is_cut {
                 socket.reset_on_close();
             } else if self.phase != Phase::Lingering {
                 // Closing alone sends nothing while a forked child holds a copy of the socket.
@@ -131,5 +132,8 @@ impl<S: ClientSocket> Connection<S> {
         (self.inbox, self.outbox, self.exchange, self.stall) = Default::default();
         self.resumes = Time::NEVER;
         self.enter(Phase::Closed, Time::NEVER);
+        // The socket goes last, so that the stats are right by the time the client sees the close.
+        self.count_buffered();
+        self.socket = None;
     }
 }

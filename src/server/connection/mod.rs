@@ -85,7 +85,7 @@ pub(crate) struct Connection<S> {
     buffered: usize,
     /// The server is shutting down.
     draining: bool,
-    /// The client has sent more than the last response answers.
+    /// The client has sent before it had a response, so it may again, and a close could reset it.
     sends_ahead: bool,
     /// Nothing more can be sent. Requests that had arrived are still read.
     client_left: bool,

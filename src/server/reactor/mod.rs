@@ -81,7 +81,10 @@ impl Reactor {
         let registry = poll.registry().try_clone()?;
         registry.register(&mut socket, LISTENER, Interest::READABLE)?;
         let pool = |name: &str, threads| {
-            let pool = Pool::builder().name(name).max_threads(threads);
+            let pool = Pool::builder()
+                .name(name)
+                .max_threads(threads)
+                .independent_jobs();
             let pool = pool.queue(limits.max_connections.max(limits.queue));
             pool.idle_timeout(limits.worker_idle_timeout).build()
         };
