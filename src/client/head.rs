@@ -3,8 +3,7 @@
 //! ureq's own parser refuses folded lines, a space before a colon, a line that is no header, and
 //! more than 128 headers. Real servers send all of these.
 
-use std::borrow::Cow;
-
+use bytes::Bytes;
 use httparse::{EMPTY_HEADER, Header, ParserConfig, Status};
 use ureq::http::{HeaderMap, HeaderName, HeaderValue};
 
@@ -23,7 +22,9 @@ pub(super) struct Head<'a> {
     /// How many bytes of the input it took.
     pub(super) length: usize,
     pub(super) status: u16,
-    status_line: &'a [u8],
+    /// The input, from the status line on.
+    text: &'a [u8],
+    may_be_folded: bool,
     headers: Vec<Header<'a>>,
 }
 
@@ -60,7 +61,8 @@ pub(super) fn parse(input: &[u8], searched: usize) -> Parsed<'_> {
     Parsed::Complete(Head {
         length: input.len() - text.len() + length,
         status,
-        status_line: text,
+        text,
+        may_be_folded: count < lines,
         headers,
     })
 }
@@ -105,15 +107,27 @@ impl Head<'_> {
 
     /// Gives all the headers, and keeps only those that frame the body.
     pub(super) fn take_headers(&mut self) -> HeaderMap {
+        // The values share one allocation.
+        let mut values = Vec::with_capacity(self.length);
+        for header in &self.headers {
+            push_value(&mut values, header.value, self.may_be_folded);
+        }
+        let mut values = Bytes::from(values);
         let mut map = HeaderMap::with_capacity(self.headers.len());
         for header in &self.headers {
             let name = HeaderName::from_bytes(header.name.as_bytes());
-            let value = HeaderValue::from_bytes(&unfold(header.value));
+            let value = HeaderValue::from_maybe_shared(values.split_to(header.value.len()));
             if let (Ok(name), Ok(value)) = (name, value) {
                 map.append(name, value);
             }
         }
-        self.headers.retain(|it| is_framing(it.name.as_bytes()));
+        // ureq takes time over each header, and HTTP/1.1 keeps a connection without being told.
+        let is_implied = |it: &Header<'_>| {
+            it.value == b"keep-alive" && it.name.eq_ignore_ascii_case("connection")
+        };
+        let is_http11 = self.text.starts_with(b"HTTP/1.1");
+        self.headers
+            .retain(|it| is_framing(it.name.as_bytes()) && !(is_http11 && is_implied(it)));
         map
     }
 
@@ -121,7 +135,7 @@ impl Head<'_> {
     /// passes the same limit on size.
     pub(super) fn into_clean(mut self) -> Vec<u8> {
         let mut clean = Vec::with_capacity(self.length);
-        let (version, rest) = self.status_line.split_at("HTTP/1.1 ".len());
+        let (version, rest) = self.text.split_at("HTTP/1.1 ".len());
         clean.extend_from_slice(version);
         clean.extend_from_slice(&rest.trim_ascii_start()[.."200".len()]);
 
@@ -144,7 +158,7 @@ impl Head<'_> {
                 clean.extend_from_slice(header.name.as_bytes());
                 clean.push(b':');
             }
-            clean.extend_from_slice(&unfold(header.value));
+            push_value(&mut clean, header.value, self.may_be_folded);
             previous = header.name;
         }
         clean.extend_from_slice(b"\n\n");
@@ -172,11 +186,12 @@ impl Head<'_> {
     }
 }
 
-/// Replaces the line breaks of a folded value with spaces (RFC 9112, 5.2).
-fn unfold(value: &[u8]) -> Cow<'_, [u8]> {
-    if memchr::memchr(b'\n', value).is_none() {
-        return Cow::Borrowed(value);
+/// Appends `value`, with spaces in place of the line breaks of a folded one (RFC 9112, 5.2).
+fn push_value(output: &mut Vec<u8>, value: &[u8], may_be_folded: bool) {
+    if may_be_folded {
+        let unfold = |&byte| if b"\r\n".contains(&byte) { b' ' } else { byte };
+        output.extend(value.iter().map(unfold));
+    } else {
+        output.extend_from_slice(value);
     }
-    let unbroken = |&byte| if b"\r\n".contains(&byte) { b' ' } else { byte };
-    value.iter().map(unbroken).collect()
 }

@@ -17,7 +17,7 @@ use super::attempt::{Attempt, Hop};
 use super::error::{Error, Halt};
 use super::options::Caller;
 use super::page::Page;
-use super::schedule::{Host, Schedule};
+use super::schedule::{Host, Schedule, nth_pause};
 use super::shared::Shared;
 use super::urls::host_key;
 use super::workers::Workers;
@@ -49,7 +49,6 @@ struct Job {
     is_from_list: bool,
     hop: Hop,
     retries: u32,
-    retry_pauses: Backoff,
 }
 
 /// How a worker's attempt ended.
@@ -151,7 +150,6 @@ impl Batch<'_> {
             is_from_list,
             hop,
             retries: 0,
-            retry_pauses: RETRY_PAUSES,
         };
         self.schedule.push_back(host, job);
     }
@@ -216,7 +214,7 @@ impl Batch<'_> {
             }
             Err(Halt::Failed(error)) if error.is_saturated() && job.retries < MAX_RETRIES => {
                 self.shared.counters.record(&Err(error));
-                let pause = job.retry_pauses.next_pause();
+                let pause = nth_pause(RETRY_PAUSES, job.retries);
                 let pause = pause.mul_f64(1.0 - fastrand::f64() / 2.0);
                 job.retries += 1;
                 return self.retry_at(now + rest.max(pause), host, job);

@@ -3,12 +3,12 @@
 use std::io::{self, Read};
 use std::time::Duration;
 
-use http::header::{ACCEPT_ENCODING, RANGE};
+use http::header::{ACCEPT_ENCODING, HOST, RANGE};
 use http::{HeaderMap, HeaderValue};
 use ureq::config::Config;
 use ureq::tls::{PemItem, RootCerts, TlsConfig};
 use ureq::{Agent, Proxy};
-use url::Url;
+use url::{Position, Url};
 
 use super::address::is_private;
 use super::body;
@@ -63,6 +63,10 @@ impl HttpClient {
         limits: &ResponseLimits,
     ) -> Result<Page, Error> {
         let mut request = self.0.get(url.as_str());
+        if !headers.contains_key(HOST) {
+            // ureq would come to the same text, more slowly.
+            request = request.header(HOST, &url[Position::BeforeHost..Position::AfterPort]);
+        }
         for (name, value) in headers {
             request = request.header(name, value);
         }

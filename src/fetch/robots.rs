@@ -16,6 +16,7 @@ use super::limits::ResponseLimits;
 use super::options::{Options, RouteIndex};
 use super::page::{Page, Trimmed};
 use super::rules::{self, Rules};
+use super::schedule::nth_pause;
 use super::urls;
 use crate::backoff::Backoff;
 
@@ -28,7 +29,7 @@ const MAX_FAILURES: u32 = 4;
 const RETRY_PAUSES: Backoff = Backoff::new(Duration::from_secs(1), Duration::MAX);
 const CACHE_BYTES: usize = 64 << 20;
 /// The least that an entry counts for, which bounds their number.
-const MIN_ENTRY_BYTES: usize = 2304;
+const MIN_ENTRY_BYTES: usize = 2560;
 
 const LIMITS: ResponseLimits = ResponseLimits {
     // A little more than is parsed, so that a line which runs past that limit can be told.
@@ -70,9 +71,7 @@ impl Entry {
         if !matches!(self.answer, Answer::Failure(_)) || self.failures >= MAX_FAILURES {
             return None;
         }
-        let mut pauses = RETRY_PAUSES;
-        let pause = (0..self.failures).map(|_| pauses.next_pause()).max()?;
-        Some(self.received + pause)
+        Some(self.received + nth_pause(RETRY_PAUSES, self.failures - 1))
     }
 
     fn is_fresh(&self, now: Instant, can_wait: bool) -> bool {

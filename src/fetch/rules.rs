@@ -94,11 +94,13 @@ impl Rules {
         let target = if target.is_empty() { b"/" } else { target };
         let decoded = normalize(target, Syntax::Url);
         // A pattern with no `?` cannot tell that it is in the query, so it keeps its `%2F`.
-        let as_path = normalize(target, Syntax::UrlAsPath);
+        let as_path = url.query().map(|_| normalize(target, Syntax::UrlAsPath));
+        let as_path = as_path.filter(|it| *it != decoded);
         for line in self.lines.lines() {
             crate::check()?;
             let (verdict, pattern) = line.split_at(1);
-            if matches(pattern, &decoded) || (as_path != decoded && matches(pattern, &as_path)) {
+            if matches(pattern, &decoded) || as_path.as_ref().is_some_and(|it| matches(pattern, it))
+            {
                 return Ok(verdict == "+");
             }
         }

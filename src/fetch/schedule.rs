@@ -8,7 +8,9 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use crate::backoff::Backoff;
 
 pub(super) type Host = Arc<str>;
 
@@ -87,4 +89,12 @@ impl<T> Schedule<T> {
         let old = std::mem::replace(self, Schedule::new());
         old.hosts.into_values().flatten()
     }
+}
+
+/// The pause before a retry that `earlier` others have come before.
+pub(super) fn nth_pause(mut pauses: Backoff, earlier: u32) -> Duration {
+    for _ in 0..earlier {
+        pauses.next_pause();
+    }
+    pauses.next_pause()
 }

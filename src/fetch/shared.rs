@@ -42,7 +42,7 @@ impl Shared {
 
     /// A forked child starts afresh from the same options. The connections are its parent's, and
     /// locks, turns and lookups may be held by threads that it does not have.
-    pub(super) fn in_this_process<'a>(self: &'a Arc<Shared>) -> &'a Arc<Shared> {
+    pub(super) fn in_this_process(self: &Arc<Shared>) -> &Arc<Shared> {
         if self.generation == Generation::current() {
             return self;
         }

@@ -1,8 +1,11 @@
 //! Runs one call's jobs on the helpers of a pool, and hands their results back as they finish.
 //!
-//! Every job that is started gives exactly one result, even after a stop. The pool would drop work
-//! whose scope has stopped, so it is handed the job under a shield, and the job enters the caller's
-//! scope for itself. A stop therefore ends each job early, and loses none.
+//! Each helper runs a loop that takes jobs from one queue, which costs less than a pool call for
+//! each job. Invariants:
+//! 1. Unless the system has refused a thread, there is a worker for each job that has been started
+//!    and whose result has not been taken. So no job waits for another.
+//! 2. Every job gives exactly one result, even after a stop. A pool drops work whose scope has
+//!    stopped, so the loops run under a shield, and each job enters the caller's scope for itself.
 //!
 //! Locks: `Queues::finished`'s, then `Queues::results`. `Queues::jobs` is a leaf.
 
@@ -12,33 +15,37 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
 
-use crate::primitives::{Mutex, Signal, Time};
-use crate::{Pool, Token, scope};
+use crate::primitives::{Condvar, Mutex, Signal, Time};
+use crate::{Pool, Task, Token, scope, shield};
+
+type Work<T> = Box<dyn FnOnce() -> T + Send>;
 
 pub(crate) struct Workers<T> {
     pool: Pool,
+    loops: Vec<Task<()>>,
     queues: Arc<Queues<T>>,
     busy: usize,
 }
 
 struct Queues<T> {
     scope: Token,
-    jobs: Mutex<VecDeque<Box<dyn FnOnce() -> T + Send>>>,
+    /// `None` tells one worker to return.
+    jobs: Mutex<VecDeque<Option<Work<T>>>>,
+    job_added: Condvar,
     results: Mutex<VecDeque<thread::Result<T>>>,
     finished: Arc<Signal>,
 }
 
 impl<T: Send + 'static> Workers<T> {
     pub(crate) fn new(max_threads: usize) -> Workers<T> {
-        let pool = Pool::builder()
-            .name("hardstop-crawl")
-            .max_threads(max_threads);
+        let pool = Pool::builder().name("hardstop-crawl");
         Workers {
-            // A job may have to queue for a moment, since a result comes before its helper is idle.
-            pool: pool.queue(max_threads).build(),
+            pool: pool.max_threads(max_threads).build(),
+            loops: Vec::new(),
             queues: Arc::new(Queues {
                 scope: Token::inherit(),
                 jobs: Mutex::default(),
+                job_added: Condvar::default(),
                 results: Mutex::default(),
                 finished: Arc::default(),
             }),
@@ -46,14 +53,18 @@ impl<T: Send + 'static> Workers<T> {
         }
     }
 
-    /// If the system refuses a thread, the job runs on this one.
+    /// If the system refuses a thread, the job waits for another worker, or with none it runs here.
     pub(crate) fn start(&mut self, job: impl FnOnce() -> T + Send + 'static) {
-        self.queues.jobs.lock().push_back(Box::new(job));
         self.busy += 1;
-        let queues = self.queues.clone();
-        match crate::shield(|| self.pool.spawn(move || queues.run_next())) {
-            Ok(task) => task.detach(),
-            Err(_) => self.queues.run_next(),
+        if self.busy > self.loops.len() {
+            let queues = self.queues.clone();
+            let spawned = shield(|| self.pool.spawn(move || queues.work()));
+            self.loops.extend(spawned);
+        }
+        if self.loops.is_empty() {
+            self.queues.run(job);
+        } else {
+            self.queues.add(Some(Box::new(job)));
         }
     }
 }
@@ -75,6 +86,9 @@ impl<T> Workers<T> {
     pub(crate) fn wait(&self, until: Option<Instant>) {
         let (signal, results) = (&self.queues.finished, &self.queues.results);
         let has_result = || !results.lock().is_empty();
+        if has_result() {
+            return;
+        }
         // The caller checks its scope next.
         let _ = match until {
             Some(until) => scope::sleep_until(signal, Time::of(until), has_result),
@@ -85,27 +99,51 @@ impl<T> Workers<T> {
     /// Waits for the next result even if the scope has stopped. `None` once no job is left.
     pub(crate) fn join_next(&mut self) -> Option<thread::Result<T>> {
         if self.busy > 0 {
-            crate::shield(|| self.wait(None));
+            shield(|| self.wait(None));
         }
         self.take_result()
     }
 }
 
 impl<T> Queues<T> {
-    fn run_next(&self) {
-        let job = self.jobs.lock().pop_front().expect("one run for each job");
+    fn add(&self, job: Option<Work<T>>) {
+        self.jobs.lock().push_back(job);
+        self.job_added.notify_one();
+    }
+
+    fn next(&self) -> Option<Work<T>> {
+        let mut jobs = self.jobs.lock();
+        while jobs.is_empty() {
+            self.job_added.wait_until(&mut jobs, Time::NEVER);
+        }
+        jobs.pop_front().flatten()
+    }
+
+    fn work(&self) {
+        while let Some(job) = self.next() {
+            self.run(job);
+        }
+    }
+
+    fn run(&self, job: impl FnOnce() -> T) {
         let result = catch_unwind(AssertUnwindSafe(|| self.scope.run_isolated(job)));
         self.results.lock().push_back(result);
         self.finished.notify();
     }
 }
 
-/// Jobs are left only if the caller is panicking. None of them outlives the call.
+/// No job outlives the call. Some are left here only if the caller is panicking.
 impl<T> Drop for Workers<T> {
     fn drop(&mut self) {
         if self.busy > 0 {
             self.queues.scope.cancel_with("the crawl panicked");
         }
-        while self.join_next().is_some() {}
+        for _ in &self.loops {
+            self.queues.add(None);
+        }
+        for task in self.loops.drain(..) {
+            // This cannot fail under a shield, since nobody cancels the task.
+            let _ = shield(|| task.join());
+        }
     }
 }

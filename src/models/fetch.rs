@@ -92,12 +92,14 @@ fn of_two_calls_one_gets_the_turn_and_the_other_is_told_when_to_ask() {
 }
 
 #[test]
-fn a_result_wakes_the_caller() {
-    reach_within(2, [Some(7)], || {
+fn a_job_wakes_an_idle_worker_and_its_result_wakes_the_caller() {
+    reach_within(2, [[Some(1), Some(2)]], || {
         let mut workers = Workers::new(1);
-        workers.start(|| 7);
-        workers.wait(None);
-        workers.take_result().map(Result::unwrap)
+        [1, 2].map(|number| {
+            workers.start(move || number);
+            workers.wait(None);
+            workers.take_result().map(Result::unwrap)
+        })
     });
 }
 
