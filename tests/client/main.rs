@@ -260,6 +260,9 @@ fn a_connection_that_got_stray_bytes_while_idle_is_not_reused() {
 
 #[test]
 fn a_reset_does_not_pass_for_the_end_of_a_body() {
+    if !close_can_reset() {
+        return;
+    }
     let gate = Gate::default();
     let head_was_read = gate.clone();
     let site = Site::new(move |call| {
@@ -452,6 +455,9 @@ fn a_stray_reply_right_behind_a_response_is_not_given_to_the_next_request() {
 
 #[test]
 fn a_reset_body_fails_again_if_it_is_read_again() {
+    if !close_can_reset() {
+        return;
+    }
     let site = Site::new(|call| {
         call.send(format!("{UNTIL_CLOSE}half"));
         call.reset();

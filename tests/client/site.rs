@@ -74,9 +74,11 @@ impl Site {
         };
         let (log, script) = (site.log.clone(), Arc::new(script));
         thread::spawn(move || {
-            for socket in listener.incoming().take_while(|_| !log.closed.load(SeqCst)) {
+            // On some systems, accepting a connection that has already been reset fails.
+            let sockets = listener.incoming().take_while(|_| !log.closed.load(SeqCst));
+            for socket in sockets.flatten() {
                 log.connections.fetch_add(1, SeqCst);
-                let mut call = Call::new(socket.unwrap(), tls.clone());
+                let mut call = Call::new(socket, tls.clone());
                 let (log, script) = (log.clone(), script.clone());
                 thread::spawn(move || {
                     while !call.is_over && call.read_head().is_ok() {
@@ -117,7 +119,7 @@ impl Drop for Site {
 
 impl Call {
     fn new(socket: TcpStream, tls: Option<Arc<ServerConfig>>) -> Call {
-        socket.set_nodelay(true).unwrap();
+        let _ = socket.set_nodelay(true);
         let plain = socket.try_clone().unwrap();
         let stream: Box<dyn Stream> = match tls {
             Some(tls) => Box::new(StreamOwned::new(ServerConnection::new(tls).unwrap(), plain)),

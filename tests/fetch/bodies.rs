@@ -213,7 +213,8 @@ fn a_body_cut_by_a_disconnect_is_refused_or_kept_and_flagged() {
     let halves = halves();
     // A clean close is the proper end of the last framing.
     let closed = halves[..3].iter().map(|half| cut_by(half, Call::close));
-    for site in closed.chain(halves.iter().map(|half| cut_by(half, Call::reset))) {
+    let reset = halves.iter().filter(|_| close_can_reset());
+    for site in closed.chain(reset.map(|half| cut_by(half, Call::reset))) {
         let (error, page) = refused_and_kept(&site, local());
         assert!(matches!(error, Error::Network { .. }), "{error:?}");
         assert_eq!(
