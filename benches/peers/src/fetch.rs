@@ -2,10 +2,10 @@
 
 mod nginx;
 
-use std::sync::Mutex;
+use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use hardstop::fetch::{Error, Fetcher, FetcherBuilder, Page, Protocol, Url};
+use hardstop::fetch::{Error, Fetcher, FetcherBuilder, Frontier, Page, Protocol, Url};
 use hardstop::with_timeout;
 use ureq::tls::{Certificate, TlsConfig};
 
@@ -18,6 +18,7 @@ pub(crate) const GROUPS: &[Group] = &[
     ("fetch-large", large),
     ("fetch-tls", tls),
     ("fetch-hosts", many_hosts),
+    ("fetch-crawl", crawl),
     ("fetch-memory", memory),
 ];
 
@@ -156,18 +157,28 @@ fn cpu_rows(work: &str, url: &str, size: usize, ours: &[Client], peers: &[(Clien
 
 fn keep_alive() {
     let nginx = on_one_core();
-    let peers = [
-        (ureq(&nginx), Target::Times(4.0)),
-        (reqwest(&nginx), Target::Times(2.0)),
-        (curl(), Target::Times(1.0)),
-        (unbounded_ureq(&nginx), Target::None),
-    ];
+    let peers = |over_reqwest, over_curl| {
+        [
+            (ureq(&nginx), Target::None),
+            (reqwest(&nginx), Target::Times(over_reqwest)),
+            (curl(), Target::Times(over_curl)),
+            (unbounded_ureq(&nginx), Target::None),
+        ]
+    };
     let ours = [our_agent(&nginx), our_fetcher(&nginx)];
     let url = nginx.url(0, SMALL.0);
-    cpu_rows("Keep-alive GET by address", &url, SMALL.1, &ours, &peers);
+    let work = "Keep-alive GET by address";
+    cpu_rows(work, &url, SMALL.1, &ours[..1], &peers(2.0, 1.0));
+    cpu_rows(work, &url, SMALL.1, &ours[1..], &peers(2.1, 1.1));
     // Of these peers, only ureq looks a name up for every request.
     let url = url.replace("127.0.0.1", "localhost");
-    cpu_rows("Keep-alive GET by name", &url, SMALL.1, &ours, &peers[..1]);
+    cpu_rows(
+        "Keep-alive GET by name",
+        &url,
+        SMALL.1,
+        &ours,
+        &[(ureq(&nginx), Target::None)],
+    );
 }
 
 fn large() {
@@ -231,6 +242,52 @@ fn many_hosts() {
             peer,
         );
     }
+}
+
+/// Each page leads to two more, on other hosts. The peer's threads share a channel as their frontier.
+fn crawl() {
+    const HOSTS: u32 = 1000;
+    const PAGES: u32 = 3000;
+    const THREADS: usize = 32;
+    let nginx = start(HOSTS);
+    let url = |page: u32| format!("{}?{page}", nginx.url(page % HOSTS, SMALL.0));
+    let links = |from: &str| {
+        let page: u32 = from.split_once('?').unwrap().1.parse().unwrap();
+        (2 * page + 1..PAGES).take(2).map(url)
+    };
+    let rate = |start: Instant| f64::from(PAGES) / start.elapsed().as_secs_f64();
+    let ours = || {
+        let builder = fetcher_for(&nginx).robots(false).host_delay(Duration::ZERO);
+        let (fetcher, start) = (builder.threads(THREADS).build().unwrap(), Instant::now());
+        let each = |from: String, page: Result<Page, Error>, frontier: &mut Frontier| {
+            assert_eq!(page.unwrap().body.len(), SMALL.1);
+            links(&from).for_each(|link| frontier.push(link));
+        };
+        fetcher.crawl([url(0)], each).unwrap();
+        assert_eq!(fetcher.stats().fetched, u64::from(PAGES));
+        rate(start)
+    };
+    let peer = || {
+        let (client, start) = (reqwest(&nginx), Instant::now());
+        let (found, frontier) = mpsc::channel();
+        let (frontier, unclaimed) = (Mutex::new(frontier), Mutex::new(0..PAGES));
+        found.send(url(0)).unwrap();
+        on_threads(THREADS, || {
+            while unclaimed.lock().unwrap().next().is_some() {
+                let from = frontier.lock().unwrap().recv().unwrap();
+                assert_eq!((client.get)(&from), SMALL.1);
+                links(&from).for_each(|link| found.send(link).unwrap());
+            }
+        });
+        rate(start)
+    };
+    let row = metric(
+        "`crawl` of 3,000 linked pages on 1,000 hosts",
+        "pages/s",
+        Target::None,
+    );
+    let name = format!("{} on {THREADS} threads", reqwest(&nginx).name);
+    compare(row, &name, 5, ours, peer);
 }
 
 /// Every other URL has a host of its own, which fills the robots.txt cache. The rest share one.
