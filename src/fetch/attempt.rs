@@ -132,8 +132,8 @@ impl<'a> Attempt<'a> {
 
     fn require_turn(&self, url: &Url) -> Result<(), Halt> {
         if let Some(turn) = self.turn
-            && url.has_host()
             && let host = urls::host_key(url)
+            && !host.is_empty()
             && host != turn
         {
             return Err(Halt::Postponed { host, until: None });

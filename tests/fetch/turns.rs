@@ -255,3 +255,29 @@ fn a_manual_clock_ends_one_hosts_rest_while_another_is_busy() {
     });
     assert_eq!(fetcher.stats().fetched, 3);
 }
+
+#[test]
+fn a_host_that_is_only_a_dot_is_fetched_like_none() {
+    let fetcher = mocked(On::Caller, |url| page(url, "")).build().unwrap();
+    assert!(all(&fetcher, &["mock://./"])[0].1.is_ok());
+}
+
+#[test]
+fn an_endless_list_of_new_hosts_waits_once_too_many_are_resting() {
+    let builder = mocked(On::Caller, |url| page(url, "")).host_delay(HOUR);
+    let (fetcher, token) = (builder.threads(1).build().unwrap(), hardstop::Token::root());
+    let urls = (0..).map(|host| format!("mock://h{host}/"));
+    let mut reports = 0;
+    let each = |_, _| {
+        reports += 1;
+        if reports == 65_536 {
+            let token = token.clone();
+            thread::spawn(move || {
+                thread::sleep(100 * MS);
+                token.cancel();
+            });
+        }
+    };
+    cancelled(token.run(|| fetcher.fetch_all(urls, each)));
+    assert_eq!(reports, 65_536);
+}
