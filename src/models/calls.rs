@@ -113,6 +113,22 @@ fn a_cancel_that_races_a_pending_deadline_leaves_the_call_and_its_scope_one_caus
 }
 
 #[test]
+fn a_call_that_sees_a_cancel_itself_as_its_deadline_fires_is_killed_for_the_same_cause() {
+    reach(words(["cancelled", "timeout"]), || {
+        let root = Token::root();
+        let mut canceller = None;
+        let race = || {
+            canceller = Some(spawn_with(&root, |root| root.cancel()));
+            advance(2 * MS);
+            assert!(crate::remaining().is_err());
+        };
+        let cause = root.run(|| with_timeout(MS, || blocked(race)));
+        canceller.unwrap().join().unwrap();
+        word(&Err::<(), _>(cause))
+    });
+}
+
+#[test]
 fn a_call_that_returns_as_its_pending_deadline_fires_is_killed_only_if_it_fails() {
     reach(words(["ok", "timeout"]), || {
         let kill = Arc::<Kill>::default();

@@ -304,9 +304,28 @@ impl Current {
             return None;
         }
         self.slot.raise();
+        if self.is_pending() {
+            self.agree_with_listed_calls();
+        }
         let node = self.node()?;
         node.expire_if_due(now);
         Some(node)
+    }
+
+    /// This scope has stopped, and is about to become a node. A cancel and its deadline may both be
+    /// on their way to a call that is listed under it, so the slot decides the cause for both.
+    #[cold]
+    fn agree_with_listed_calls(&self) {
+        let slot = &self.slot.slot;
+        if let Some(top) = self.top()
+            && let Some(stop) = top.stop()
+        {
+            slot.node_stopped(top.address(), &stop);
+        }
+        // If the top has not stopped, then the deadline has passed.
+        if slot.deadline_passed(self.deadline()) {
+            self.expire_pending();
+        }
     }
 
     /// Only reads atomics, so it may be called under a lock.

@@ -100,6 +100,22 @@ impl Slot {
         notify(notifications);
     }
 
+    /// Wakes the calls whose pending deadline is `at`, unless something else has. Says whether
+    /// that deadline is what any of them was woken for.
+    pub(super) fn deadline_passed(&self, at: Time) -> bool {
+        let mut notifications = Notifications::new();
+        let mut state = self.lock();
+        for call in state.sleeping().filter(|call| call.pending.at == at) {
+            call.expire(&mut notifications);
+        }
+        let by_deadline = Some(WokenBy::PendingDeadline);
+        let mut calls = state.calls.iter();
+        let is_cause = calls.any(|call| call.pending.at == at && call.woken_by == by_deadline);
+        drop(state);
+        notify(notifications);
+        is_cause
+    }
+
     #[inline]
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.get_or_init(State::new).lock()
