@@ -143,7 +143,7 @@ impl From<Error> for io::Error {
 }
 
 /// A deadline that passed: how long it allowed, and which line set it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Timeout {
     budget_nanos: u64,
     location: &'static Location<'static>,
@@ -152,7 +152,7 @@ pub struct Timeout {
 }
 
 /// A whole word, like the other fields, because copying an error is much of what a stop costs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u64)]
 enum TimeoutKind {
     Deadline,
@@ -202,6 +202,17 @@ impl fmt::Display for Timeout {
             write!(f, "timed out after {budget:?} (set at {location})")?;
         }
         self.waiting_on.fmt(f)
+    }
+}
+
+impl fmt::Debug for Timeout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Timeout")
+            .field("budget", &self.budget())
+            .field("location", self.location)
+            .field("idle", &self.is_idle())
+            .field("waiting_on", &self.waiting_on.0)
+            .finish()
     }
 }
 

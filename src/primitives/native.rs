@@ -11,6 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::{PerProcess, Time};
+use crate::sys::fork::StartingThread;
 use crate::sys::scheduler;
 
 pub(crate) use std::sync::atomic;
@@ -40,7 +41,11 @@ pub(crate) fn spawn(
     if let Some(bytes) = stack_size {
         builder = builder.stack_size(bytes);
     }
-    scheduler::spawn_shared(builder, work)
+    let starting = StartingThread::new();
+    scheduler::spawn_shared(builder, move || {
+        drop(starting);
+        work();
+    })
 }
 
 /// A value that each process makes on first use. Threads that come at once may each call `init`.

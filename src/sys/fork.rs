@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicPtr, AtomicU32};
 
 /// 0 until the handler that counts forks has been registered.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
+/// The number of [`StartingThread`]s.
+static STARTING: AtomicU32 = AtomicU32::new(0);
 static IN_CHILD: OnceLock<fn()> = OnceLock::new();
 
 /// Differs, in a forked child, from every value that was taken before the fork.
@@ -31,8 +33,31 @@ impl Generation {
     }
 }
 
+/// Delays a fork while it exists. std holds a lock of its own as a thread starts, and a child that
+/// inherited that lock could start no thread. A program that has just set its first deadline does not
+/// know that one is starting.
+#[cfg(not(hardstop_loom))]
+pub(crate) struct StartingThread(());
+
+#[cfg(not(hardstop_loom))]
+impl StartingThread {
+    pub(crate) fn new() -> StartingThread {
+        Generation::current();
+        STARTING.fetch_add(1, Relaxed);
+        StartingThread(())
+    }
+}
+
+#[cfg(not(hardstop_loom))]
+impl Drop for StartingThread {
+    fn drop(&mut self) {
+        STARTING.fetch_sub(1, Release);
+    }
+}
+
 /// Has `fork` call `handler` in the child, where it may neither lock nor allocate. There is room
 /// for one handler.
+#[cfg(not(hardstop_loom))]
 pub(crate) fn call_in_child(handler: fn()) {
     Generation::current();
     IN_CHILD.get_or_init(|| handler);
@@ -44,14 +69,21 @@ pub(crate) fn call_in_child(handler: fn()) {
 fn count_forks() -> Generation {
     #[cfg(all(unix, not(miri)))]
     {
+        extern "C" fn before_fork() {
+            // For a tenth of a second at most, since a busy program may never be without one.
+            for _ in (0..1000).take_while(|_| STARTING.load(Acquire) > 0) {
+                std::thread::sleep(std::time::Duration::from_micros(100));
+            }
+        }
         extern "C" fn in_child() {
+            STARTING.store(0, Relaxed);
             GENERATION.fetch_add(1, Relaxed);
             if let Some(handler) = IN_CHILD.get() {
                 handler();
             }
         }
-        // SAFETY: the handler lives as long as the program, and is async-signal-safe.
-        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        // SAFETY: the handlers live as long as the program, and neither lock nor allocate.
+        unsafe { libc::pthread_atfork(Some(before_fork), None, Some(in_child)) };
     }
     let _ = GENERATION.compare_exchange(0, 1, Release, Relaxed);
     Generation(GENERATION.load(Acquire))

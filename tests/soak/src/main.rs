@@ -10,6 +10,7 @@ mod child_steps;
 mod core_steps;
 mod duplex_steps;
 mod footprint;
+mod fork_steps;
 mod interrupt_steps;
 mod io_steps;
 mod peer;
@@ -46,7 +47,7 @@ struct World {
 
 type Step = fn(&World, &mut Rng);
 
-const STEPS: [(&str, Step); 21] = [
+const STEPS: [(&str, Step); 22] = [
     ("nested scopes", core_steps::nested_scopes),
     ("token tree", core_steps::token_tree),
     ("helper", core_steps::helper),
@@ -66,12 +67,14 @@ const STEPS: [(&str, Step); 21] = [
     ("process", io_steps::process),
     ("running child", child_steps::running_child),
     ("exit during a stop", child_steps::exit_during_a_stop),
+    ("fork", fork_steps::fork),
     ("fetch", io_steps::fetch),
     ("served request", site::request),
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {
     child_steps::exit_if_asked();
+    fork_steps::fork_if_asked();
     let mut arguments = env::args().skip(1).peekable();
     let is_race_only = arguments.next_if_eq("race").is_some();
     let mut number_or = |default: u64| match arguments.next() {
