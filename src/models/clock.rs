@@ -59,3 +59,22 @@ fn a_sleep_whose_end_races_a_cancel_returns() {
         word(&sleeper.join().unwrap())
     });
 }
+
+/// The second timer has the first one's target, and may take over its key during the advance.
+#[test]
+fn a_second_sleep_on_one_signal_keeps_its_timer() {
+    explore(|| {
+        let clock = Clock::new();
+        let sleeper = spawn_with(&clock, |clock| {
+            let signal = std::sync::Arc::default();
+            let until = || crate::scope::clock().now().plus(MS);
+            let sleep = || crate::scope::sleep_until(&signal, until(), || false);
+            clock.run(|| sleep().and_then(|()| sleep()))
+        });
+        for _ in 0..2 {
+            clock.wait_for_sleepers(1).unwrap();
+            clock.advance(MS);
+        }
+        assert_eq!(sleeper.join().unwrap(), Ok(()));
+    });
+}

@@ -16,7 +16,7 @@ pub(crate) struct ManualClock {
 struct State {
     now: Time,
     /// One tick is a nanosecond from `start`, so that tests can be exact.
-    wheel: Wheel<Target>,
+    wheel: Wheel<(Time, Target)>,
 }
 
 impl ManualClock {
@@ -45,18 +45,18 @@ impl ManualClock {
         // A timer leaves the wheel only after it has fired. Otherwise a second `advance` could
         // find nothing due and return while this one still held a timer that it had not fired.
         while let Some((key, _)) = state.wheel.due(now) {
-            let target = state.wheel.get(key).expect("a due entry exists").clone();
+            let (at, target) = state.wheel.get(key).expect("a due entry exists").clone();
             MutexGuard::unlocked(&mut state, || fire(&target));
-            state
-                .wheel
-                .remove_if(key, |scheduled| scheduled.ptr_eq(&target));
+            // Meanwhile the key may have gone to a new timer, even of the same target. That one is
+            // for a later time, since `schedule` takes none that has passed.
+            state.wheel.remove_if(key, |entry| entry.0 == at);
         }
     }
 
     pub(super) fn schedule(&self, at: Time, target: Target) -> Key {
         let mut state = self.state.lock();
         if at > state.now {
-            return state.wheel.insert(at.nanos_since(self.start), target);
+            return state.wheel.insert(at.nanos_since(self.start), (at, target));
         }
         // The clock moved after the caller read it, and may never move again.
         drop(state);
@@ -65,6 +65,7 @@ impl ManualClock {
     }
 
     pub(super) fn unschedule(&self, key: Key, is_mine: impl FnOnce(&Target) -> bool) {
-        self.state.lock().wheel.remove_if(key, is_mine);
+        let mut state = self.state.lock();
+        state.wheel.remove_if(key, |(_, target)| is_mine(target));
     }
 }
