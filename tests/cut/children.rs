@@ -1,14 +1,17 @@
 //! A thread that waits for a child process.
 
-use std::fs;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
+use std::{env, fs, process};
 
+use hardstop::Pool;
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions, WaitOptions};
 use rustix::process::{pidfd_open, wait, waitid};
+use rustix::thread::gettid;
 
 use crate::support::*;
 use crate::*;
@@ -90,6 +93,33 @@ fn the_tree_of_an_awaited_child_is_killed_and_no_other_child() {
         assert_killed(status);
         eventually(|| !is_running(&grandchild));
         assert_alive(bystander);
+    }
+}
+
+#[test]
+fn a_pools_child_is_killed_even_if_the_program_exits_at_the_deadline() {
+    const MARK: &str = "HARDSTOP_TEST_EXITS_AT_ONCE";
+    if env::var_os(MARK).is_some() {
+        let (pool, token) = (Pool::builder().interrupt(true).build(), Token::root());
+        // It shares our stdout, so the test below sees the end of that only once it has gone.
+        let mut child = sleep().stdout(Stdio::inherit()).spawn().unwrap();
+        let (report, reports) = mpsc::channel();
+        let wait = move || {
+            report.send(gettid().as_raw_pid()).unwrap();
+            child.wait()
+        };
+        token.run(|| pool.spawn(wait)).unwrap().detach();
+        let path = format!("/proc/self/task/{}/syscall", reports.recv().unwrap());
+        let waiting = format!("{} ", libc::SYS_wait4);
+        eventually(|| fs::read_to_string(&path).unwrap().starts_with(&waiting));
+        token.cancel();
+        process::exit(0);
+    }
+    let mut program = Command::new(env::current_exe().unwrap());
+    program.args([thread::current().name().unwrap(), "--exact"]);
+    for _ in 0..10 {
+        let output = ends_after(Duration::ZERO, || program.env(MARK, "1").output().unwrap());
+        assert!(output.status.success(), "{output:?}");
     }
 }
 
