@@ -148,8 +148,7 @@ fn what_an_exited_child_left_holding_the_pipe_is_killed() {
 
 #[test]
 fn a_grandchild_that_alone_holds_the_pipe_is_killed_without_its_parent() {
-    let (mut child, grandchild) =
-        spawn_with_pid("(sleep 60 & echo $!; exec sleep 60 >&-) & exec sleep 60 >&-");
+    let (mut child, grandchild) = spawn_with_pid("sleep 60 & echo $!; exec sleep 60 >&-");
     let (pid, mut stdout) = (child.id(), child.stdout.take().unwrap());
     eventually(|| fs::read_link(format!("/proc/{pid}/fd/1")).is_err());
     is_cut(CHILD, move || stdout.read_to_end(&mut Vec::new())).unwrap();

@@ -80,7 +80,6 @@ impl Pipe {
 impl Snapshot {
     /// Describes each descriptor, with the members of an epoll set in place of the set.
     pub(crate) fn describe(&self, fds: Vec<RawFd>) -> io::Result<Vec<Descriptor>> {
-        let standard = [0, 1, 2].map(|fd| self.link(fd).ok());
         let mut members = fds
             .into_iter()
             .map(|fd| (fd, None))
@@ -95,21 +94,28 @@ impl Snapshot {
                 if registered_inode.is_some() && inode.is_some() && registered_inode != inode {
                     return Err(io::Error::other("a member of its epoll set has moved"));
                 }
-                let is_standard = |it: &Option<OsString>| it.as_ref() == Some(&link);
                 if link == "anon_inode:[eventpoll]" {
                     members.extend(self.epoll_members(fd)?);
-                } else if let Some(index) = standard.iter().position(is_standard) {
-                    // All three may be one terminal, so the number is the better guide to the name.
-                    let name = STANDARD_STREAMS.get(fd as usize);
-                    descriptors.push(Descriptor::Standard(
-                        name.unwrap_or(&STANDARD_STREAMS[index]),
-                    ));
+                } else if let Some(name) = self.standard_stream(fd, &link) {
+                    descriptors.push(Descriptor::Standard(name));
                 } else {
                     descriptors.push(self.describe_one(fd, link)?);
                 }
             }
         }
         Ok(descriptors)
+    }
+
+    /// The name of the standard stream that `fd` is, or is a duplicate of.
+    fn standard_stream(&self, fd: RawFd, link: &OsString) -> Option<&'static str> {
+        let is_socket = inode(link, "socket").is_some();
+        let is_same = |standard: &RawFd| {
+            // They are seldom sockets, and asking the kernel that is much quicker than `/proc`.
+            (!is_socket || SockRef::from(&borrow(standard)).r#type().is_ok())
+                && self.link(*standard).is_ok_and(|it| it == *link)
+        };
+        let number = if fd < 3 { fd } else { (0..3).find(is_same)? };
+        STANDARD_STREAMS.get(number as usize).copied()
     }
 
     fn describe_one(&self, fd: RawFd, link: OsString) -> io::Result<Descriptor> {
@@ -146,9 +152,9 @@ impl Snapshot {
 
 /// For system calls that change nothing, and for taking a duplicate.
 pub(super) fn borrow(fd: &RawFd) -> BorrowedFd<'_> {
-    // SAFETY: the number has an entry in `/proc`, so it is not -1. Its owner may have closed it
-    // since. No memory is at stake then: the call fails, or reads the state of another file, and
-    // what it gave is thrown away because the snapshot is no longer current.
+    // SAFETY: the number is a standard stream's or has an entry in `/proc`, so it is not -1. Its
+    // owner may have closed it since. No memory is at stake then: the call fails, or reads the state
+    // of another file, and what it gave is thrown away because the snapshot is no longer current.
     unsafe { BorrowedFd::borrow_raw(*fd) }
 }
 

@@ -12,6 +12,7 @@ use std::process;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::ThreadId;
+use crate::primitives::Global;
 
 /// A system call, as the thread's registers gave it to the kernel.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -75,21 +76,23 @@ impl Snapshot {
 
 /// Fails, with the reason, unless `/proc` shows what this process's threads are blocked in.
 pub(crate) fn check_view() -> io::Result<()> {
-    static NUMBERS_AGREE: AtomicBool = AtomicBool::new(false);
+    // A forked child may be in another namespace, so it asks again.
+    static HAS_VIEW: Global<AtomicBool> = Global::new(AtomicBool::default);
 
+    if HAS_VIEW.get().load(Relaxed) {
+        return Ok(());
+    }
     // In the `/proc` of another pid namespace, one thread's number may name a different thread.
     let own_pid = process::id().to_string();
     if fs::read_link("/proc/self")?.as_os_str() != own_pid.as_str() {
         return Err(io::Error::other("it belongs to another pid namespace"));
     }
-    if !NUMBERS_AGREE.load(Relaxed) {
-        // A thread that reads its own entry is in `read`. An emulator shows the host's numbers.
-        let own_call = read_syscall(ThreadId::current())?;
-        if own_call.is_none_or(|call| call.number != libc::SYS_read) {
-            return Err(io::Error::other("it shows another processor's calls"));
-        }
-        NUMBERS_AGREE.store(true, Relaxed);
+    // A thread that reads its own entry is in `read`. An emulator shows the host's numbers.
+    let own_call = read_syscall(ThreadId::current())?;
+    if own_call.is_none_or(|call| call.number != libc::SYS_read) {
+        return Err(io::Error::other("it shows another processor's calls"));
     }
+    HAS_VIEW.get().store(true, Relaxed);
     Ok(())
 }
 
