@@ -1,12 +1,12 @@
 //! Names this process's threads to the system, and on Linux shows what one of them is blocked on.
 
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(hardstop_loom), not(miri)))]
 pub(crate) mod descriptors;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(hardstop_loom), not(miri)))]
 pub(crate) mod duplicates;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(hardstop_loom), not(miri)))]
 pub(crate) mod snapshot;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(hardstop_loom), not(miri)))]
 pub(crate) mod syscalls;
 
 /// The kernel's number for a thread. Systems other than Linux show nothing by it, so there it is 0.

@@ -156,7 +156,7 @@ fn parse_context_switches(status: &str) -> Option<u64> {
     Some(count("voluntary_ctxt_switches:")? + count("nonvoluntary_ctxt_switches:")?)
 }
 
-#[cfg(all(test, not(hardstop_loom), not(miri)))]
+#[cfg(test)]
 mod tests {
     use std::io::Write;
     use std::sync::mpsc;
