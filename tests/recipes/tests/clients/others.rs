@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 
 use curl::easy::Easy;
 use hardstop::interrupt;
@@ -24,7 +25,7 @@ fn each_unmodified_client_is_cut_from_a_mute_peer() {
                     token.cancel();
                     client(&mute);
                 };
-                let error = ends_after(0 * MS, || token.run(|| interrupt(stop_and_call)));
+                let error = ends_after(Duration::ZERO, || token.run(|| interrupt(stop_and_call)));
                 let message = error.unwrap_err().to_string();
                 assert!(message.contains("while waiting on"), "{name}: {message}");
             });
@@ -146,7 +147,7 @@ fn every_program_of_a_pipeline_is_killed_and_reaped() {
     };
     let pipeline = stage("first").pipe(stage("second"));
     let have_started = || pid("first").and(pid("second")).is_some();
-    ends_after(0 * MS, || {
+    ends_after(Duration::ZERO, || {
         cancel_when(have_started, || output_of(&pipeline))
     });
     for name in ["first", "second"] {
