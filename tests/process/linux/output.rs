@@ -212,8 +212,6 @@ fn a_tree_with_no_handler_does_not_use_its_grace_even_if_it_is_forking() {
     for _ in 0..20 {
         let command = sh("echo >&2; sleep 60 & (setsid sleep 60 &); sleep 60 & wait");
         let run = |command: &mut _| Runner::new().grace(HOUR).status(command);
-        cancelled(ends_after(Duration::ZERO, || {
-            cancel_when_ready(command, run).0
-        }));
+        cancelled(unless_hung(PATIENCE, || cancel_when_ready(command, run).0));
     }
 }
