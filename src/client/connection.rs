@@ -65,9 +65,20 @@ struct Exchange {
     scope: Option<Token>,
 }
 
+impl Exchange {
+    /// Looks for a refusal among the bytes that are held. A server that has answered with a success
+    /// may still want the rest of the upload.
+    fn refusal(&mut self) -> Option<u16> {
+        if self.refusal.is_none() && !self.held.is_empty() {
+            self.refusal = head::final_status(&self.held).filter(|&status| status >= 300);
+        }
+        self.refusal
+    }
+}
+
 impl Connection {
     fn send(&mut self, amount: usize, timeout: NextTimeout) -> Result<(), Error> {
-        if let Some(status) = self.exchange.refusal {
+        if let Some(status) = self.exchange.refusal() {
             crate::check().map_err(io::Error::from)?;
             self.exchange.discarded += amount;
             if self.exchange.discarded > MAX_DISCARDED {
@@ -76,7 +87,7 @@ impl Connection {
             return Ok(());
         }
         self.transport.transmit_output(amount, timeout)?;
-        while self.endpoint.has_backlog.load(Relaxed) && self.exchange.refusal.is_none() {
+        while self.endpoint.has_backlog.load(Relaxed) && self.exchange.refusal().is_none() {
             if !self.receive(timeout)? {
                 let message = "the server closed the connection before it had read the request";
                 return Err(io::Error::new(ErrorKind::BrokenPipe, message).into());
@@ -85,9 +96,6 @@ impl Connection {
                 let message = "the server sent over 16 MiB before it had read the request";
                 return Err(io::Error::other(message).into());
             }
-            // A server that has answered with a success may still want the rest.
-            let status = head::final_status(&self.exchange.held);
-            self.exchange.refusal = status.filter(|&status| status >= 300);
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Parses a response's head as leniently as a browser does, and writes a clean one for ureq.
+//! Parses a response's head leniently, and writes a clean one for ureq.
 //!
 //! ureq's own parser refuses folded lines, a space before a colon, a line that is no header, and
 //! more than 128 headers. Real servers send all of these.

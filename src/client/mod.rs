@@ -38,7 +38,7 @@ pub(crate) use {connection::take_response_headers, dial::check_proxy};
 ///   shows it to be complete.
 /// - A `GET`, `HEAD`, `OPTIONS` or `TRACE` is sent once more if the server closes a reused
 ///   connection without answering.
-/// - A response's head is read as leniently as a browser reads it.
+/// - A folded header, or a space before a colon, is accepted. A line that is no header is skipped.
 /// - An error status that cuts an upload short is the response, whatever the server does next.
 ///
 /// ```

@@ -198,16 +198,15 @@ impl<'a> Attempt<'a> {
     ) -> Result<Page, Halt> {
         self.require_turn(url)?;
         crate::check()?;
+        let mut asked = None;
+        let on_head = |page: &Page| asked = retry_after(page);
         let result = match route {
-            None => self.shared.http.get(url, headers, limits),
-            Some(route) => self.call_protocol(route, url, limits),
+            None => self.shared.http.get(url, headers, limits, on_head),
+            Some(route) => self.call_protocol(route, url, limits, on_head),
         };
         self.has_made_contact |= url.has_host() && !result.as_ref().is_err_and(Error::is_saturated);
-        let page = result?;
-        self.requested_rest = self
-            .requested_rest
-            .max(retry_after(&page).unwrap_or_default());
-        Ok(page)
+        self.requested_rest = self.requested_rest.max(asked.unwrap_or_default());
+        Ok(result?)
     }
 
     fn call_protocol(
@@ -215,6 +214,7 @@ impl<'a> Attempt<'a> {
         route: usize,
         url: &Url,
         limits: &ResponseLimits,
+        on_head: impl FnOnce(&Page),
     ) -> Result<Page, Error> {
         let protocol = &self.shared.options.routes[route].protocol;
         let page = if protocol.enforces_deadline() {
@@ -224,6 +224,7 @@ impl<'a> Attempt<'a> {
             let helpers = &self.shared.helpers;
             helpers.call_keyed(&key, Duration::MAX, move || protocol.fetch(&url))??
         };
+        on_head(&page);
         if limits.needs_body(&page) {
             limits.apply(page, None)
         } else {

@@ -127,7 +127,9 @@ impl Error {
 
     pub(super) fn bad_url(text: &str, reason: impl fmt::Display) -> Error {
         // Text that does not parse may still hold a password.
-        let (start, rest) = text.split_at(text.find("//").map_or(0, |at| at + 2));
+        let scheme = text.split_once("://").map(|(scheme, _)| scheme);
+        let scheme = scheme.filter(|it| !it.contains([':', '@']));
+        let (start, rest) = text.split_at(scheme.map_or(0, |it| it.len() + "://".len()));
         let rest = rest.rsplit('@').next().unwrap_or(rest);
         Error::BadUrl {
             url: start.chars().chain(rest.chars()).take(200).collect(),

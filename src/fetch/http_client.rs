@@ -56,11 +56,13 @@ impl HttpClient {
         Ok(HttpClient(client.build()))
     }
 
+    /// `on_head` sees the page before its body is read, which may yet fail.
     pub(super) fn get(
         &self,
         url: &Url,
         headers: &HeaderMap,
         limits: &ResponseLimits,
+        on_head: impl FnOnce(&Page),
     ) -> Result<Page, Error> {
         let mut request = self.0.get(url.as_str());
         if !headers.contains_key(HOST) {
@@ -75,6 +77,7 @@ impl HttpClient {
         let (head, body) = response.map_err(|error| classify(url, error))?.into_parts();
         let mut page = Page::new(url.clone(), head.status, Vec::new());
         page.headers = all_headers.unwrap_or(head.headers);
+        on_head(&page);
         if limits.needs_body(&page) {
             return body::read(page, body, limits);
         }

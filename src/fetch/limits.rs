@@ -22,7 +22,7 @@ impl ResponseLimits {
         if !is_redirect || self.max_redirects == 0 {
             return None;
         }
-        page.headers.get(LOCATION)
+        page.headers.get(LOCATION).filter(|it| !it.is_empty())
     }
 
     pub(super) fn needs_body(&self, page: &Page) -> bool {

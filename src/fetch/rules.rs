@@ -14,7 +14,7 @@ const MAX_PARSED: usize = 500 * 1024;
 
 /// The products that browsers name in their user agents.
 const BROWSER_PRODUCTS: &str = "mozilla applewebkit gecko trident chrome chromium headlesschrome \
-    crios firefox fxios safari edg edge opr version mobile build";
+    crios firefox fxios safari edg edge opera opr presto version mobile build";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Field {
@@ -61,7 +61,9 @@ impl Rules {
                             || (section.takes_delay && !follows_rule && !follows_delay);
                     }
                     Field::CrawlDelay if section.takes_delay => {
-                        let delay = parse_seconds(&text).unwrap_or_default();
+                        let delay =
+                            parse_seconds(first_name(&text).trim_end_matches(char::is_alphabetic))
+                                .unwrap_or_default();
                         section.crawl_delay = section.crawl_delay.max(delay);
                     }
                     Field::Allow | Field::Disallow if section.takes_rules && !value.is_empty() => {
@@ -118,29 +120,36 @@ pub(super) fn names_in(user_agent: &str) -> Vec<String> {
         let mut products = BROWSER_PRODUCTS.split(' ');
         products.any(|product| product.eq_ignore_ascii_case(first_name(word)))
     };
-    let after_compatible = user_agent.split_once("compatible;").map(|it| it.1.trim());
-    let mut words = match after_compatible.filter(|rest| !rest.starts_with("MSIE")) {
-        Some(rest) => vec![rest],
-        None if !is_browser(user_agent.trim()) => vec![user_agent.trim()],
-        None => Vec::from_iter(user_agent.split([' ', ';', ',', '(', ')'])),
-    };
-    // Among a browser's words, the crawler's own is a product with a version, if there is one.
-    let is_own = |word: &&str| word[first_name(word).len()..].starts_with('/') && !is_browser(word);
-    if words.iter().any(is_own) {
-        words.retain(is_own);
+    let is_compatible = user_agent.contains("compatible;");
+    let first = first_name(user_agent.trim());
+    if !is_compatible && !is_browser(first) && !first.is_empty() {
+        return vec![first.to_owned()];
     }
-    let names = words.into_iter().map(first_name);
+    // Any other word may be the crawler's own. Those that name the platform match no group.
+    let mut names = Vec::new();
+    let mut has_own_product = is_compatible;
+    let mut previous = "";
+    for word in user_agent.split([' ', ';', ',', '(', ')', '[', ']']) {
+        let is_address = word.contains([':', '@']) || word.starts_with('+');
+        if !first_name(word).is_empty() && !is_browser(word) && !is_address && previous != "like" {
+            has_own_product |= word.contains('/');
+            names.push(first_name(word).to_owned());
+        }
+        previous = word;
+    }
+    if !has_own_product && !first.is_empty() {
+        names.push(first.to_owned());
+    }
     names
-        .filter(|name| !name.is_empty())
-        .map(str::to_owned)
-        .collect()
 }
 
-/// The name that `text` starts with: `examplebot` in `examplebot/1.0`.
+/// The name that `text` starts with: `examplebot` in `examplebot/1.0` and in `examplebot*`.
 fn first_name(text: &str) -> &str {
-    text.split(['/', ' ', '\t', ';', ',', '(', ')'])
-        .next()
-        .unwrap_or_default()
+    let mut words = text.split(['/', ' ', '\t', ';', ',', '(', ')']);
+    let word = words.next().unwrap_or_default();
+    word.strip_suffix('*')
+        .filter(|name| !name.is_empty())
+        .unwrap_or(word)
 }
 
 /// A number of seconds, which may have a fraction. One that is too large saturates.
@@ -156,10 +165,11 @@ fn lines(file: &[u8]) -> impl Iterator<Item = &[u8]> {
         Some(start) => start.iter().rposition(is_line_end).unwrap_or(0),
         None => file.len(),
     };
-    let file = &file[..end];
-    file.strip_prefix("\u{feff}".as_bytes())
-        .unwrap_or(file)
-        .split(is_line_end)
+    let mut file = file[..end].trim_ascii_start();
+    while let Some(rest) = file.strip_prefix("\u{feff}".as_bytes()) {
+        file = rest.trim_ascii_start();
+    }
+    file.split(is_line_end)
 }
 
 /// Also reads the misspellings that sites commonly make, and a line that lacks its colon.

@@ -97,3 +97,22 @@ fn an_early_success_does_not_cut_the_upload_short() {
         assert_eq!(upload(agent, site).unwrap(), (200, "whole".into()));
     });
 }
+
+#[test]
+fn a_refusal_that_came_with_the_100_continue_is_the_response() {
+    let gate = Gate::default();
+    let stuck = gate.clone();
+    let site = Site::new(move |call| {
+        call.send("HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 413 X\r\nContent-Length: 0\r\n\r\n");
+        stuck.pass();
+    });
+    let request = crate::agent_for(&site)
+        .post(site.url("/"))
+        .header("expect", "100-continue");
+    let result = with_timeout(PATIENCE, || request.send(&vec![b'x'; LARGE][..]));
+    assert!(
+        matches!(result, Err(ureq::Error::StatusCode(413))),
+        "{result:?}"
+    );
+    gate.open();
+}

@@ -172,3 +172,12 @@ fn a_header_cannot_break_the_framing() {
     fetcher.fetch_with(&site.url("/"), &large).unwrap();
     assert_eq!(header(&site.heads()[0], "b"), Some(&long[10..]));
 }
+
+#[test]
+fn a_redirect_to_nowhere_is_the_page() {
+    let site = Site::new(|call| call.redirect(""));
+    assert_eq!(
+        text(local().build().unwrap().fetch(&site.url("/"))),
+        "moved"
+    );
+}

@@ -113,6 +113,7 @@ fn a_host_rests_for_the_longer_of_our_delay_and_its_own_up_to_a_cap() {
             it.host_delay(100 * MS)
         }),
         pauses("User-agent: *\nCrawl-delay: 0.1", |it| it.host_delay(MS)),
+        pauses("User-agent: *\nCrawl-delay: 0.1s", |it| it.host_delay(MS)),
         pauses("User-agent: *\nCrawl-delay: 1e18", |it| {
             it.max_crawl_delay(100 * MS)
         }),

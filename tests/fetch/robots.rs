@@ -233,6 +233,7 @@ fn a_crawl_delay_does_not_end_a_group_of_agents() {
 fn a_group_is_named_by_its_first_word() {
     for (line, is_ours) in [
         ("User-agent: TestBot/1.0", true),
+        ("\n\u{feff}\u{feff}User-agent: testbot*", true),
         ("\u{feff}user-agent :\ttestbot (+about) # hello", true),
         ("User-agent: testbot-news/1.0", false),
         ("User-agent: other/testbot", false),
@@ -330,6 +331,10 @@ fn a_crawlers_name_is_found_anywhere_among_a_browsers_words() {
         "Mozilla/5.0 (X11; Linux x86_64) examplebot/1.0",
         "Mozilla/5.0 (X11; examplebot/1.0; +https://a.test/bot)",
         "Mozilla/5.0 examplebot",
+        "Mozilla/5.0 (X11) examplebot (+https://a.test/bot)",
+        "Mozilla/5.0 (compatible; Linux x86_64; examplebot/2.0)",
+        "Mozilla/5.0 (compatible;) [examplebot/1.0]",
+        "Opera/9.80 Presto/2.12 Ubuntu/10.10 examplebot",
         "Mozilla/4.0 (compatible; MSIE 8.0; Trident/4.0) examplebot/1.0 (like otherbot)",
         "Mozilla/5.0 (compatible; examplebot; like otherbot/2)",
         &format!("Mozilla/5.0 (X11) {chrome} ExampleBot/1.0"),

@@ -110,7 +110,11 @@ fn credentials_stay_within_their_origin_and_out_of_errors() {
         );
     }
     assert_eq!(header(&other.heads()[0], "authorization"), None);
-    for failing in [url + "fail", "http://me:hunter2@[bad/".to_owned()] {
+    for failing in [
+        url + "fail",
+        "me:hunter2@a.test/?to=http://b".to_owned(),
+        "http://me:hunter2@[bad/".to_owned(),
+    ] {
         let error = fetcher.fetch(&failing).unwrap_err();
         assert!(
             !format!("{error} {error:?}").contains("hunter2"),

@@ -281,3 +281,14 @@ fn an_endless_list_of_new_hosts_waits_once_too_many_are_resting() {
     cancelled(token.run(|| fetcher.fetch_all(urls, each)));
     assert_eq!(reports, 65_536);
 }
+
+#[test]
+fn retry_after_holds_even_if_its_body_is_cut() {
+    let site = crate::site::Site::new(|call| {
+        call.send("HTTP/1.1 503 X\r\nRetry-After: 1\r\nContent-Length: 9\r\n\r\ncut");
+        call.close();
+    });
+    let (fetcher, url) = (crate::local().build().unwrap(), site.url("/"));
+    let results = ends_after(SECOND, || all(&fetcher, &[&url, &url]));
+    assert!(results.iter().all(|it| it.1.is_err()));
+}
