@@ -12,11 +12,11 @@ use http::Response;
 use super::{Event, MS, explore, reach, reach_within, spawn_with, words};
 use crate::Token;
 use crate::primitives::{Condvar, Mutex, Time};
-use crate::server::connection::Connection;
+use crate::server::connection::ServerConnection;
 use crate::server::connection::effects::RequestId;
-use crate::server::connection::exchange::Outcome;
+use crate::server::connection::exchange::HandlerOutcome;
 use crate::server::connection::socket::{ClientSocket, SocketEvents};
-use crate::server::limits::{Context, Limits};
+use crate::server::limits::{Limits, ServerContext};
 use crate::server::scheduler::{Driver, Scheduler};
 use crate::server::table::{ConnectionTable, Entry};
 
@@ -48,7 +48,7 @@ impl ClientSocket for FakeClient {
 struct OneClient {
     table: ConnectionTable<FakeClient>,
     entry: Arc<Entry<FakeClient>>,
-    context: Arc<Context>,
+    context: Arc<ServerContext>,
     received: Arc<parking_lot::Mutex<Vec<u8>>>,
     queued: parking_lot::Mutex<Option<RequestId>>,
     poller_woken: Event,
@@ -56,7 +56,7 @@ struct OneClient {
 
 impl OneClient {
     fn sending(requests: usize) -> Arc<OneClient> {
-        let context = Arc::new(Context {
+        let context = Arc::new(ServerContext {
             limits: Limits::new(),
             has_on_timeout: false,
             counters: Default::default(),
@@ -67,7 +67,7 @@ impl OneClient {
             received: Arc::clone(&received),
         };
         let connection =
-            Connection::new(socket, ([127, 0, 0, 1], 1).into(), context.clone(), START);
+            ServerConnection::new(socket, ([127, 0, 0, 1], 1).into(), context.clone(), START);
         let client = Arc::new(OneClient {
             entry: table.insert(0, connection, false),
             table,
@@ -84,7 +84,11 @@ impl OneClient {
         client
     }
 
-    fn update<T>(&self, now: Time, change: impl FnOnce(&mut Connection<FakeClient>) -> T) -> T {
+    fn update<T>(
+        &self,
+        now: Time,
+        change: impl FnOnce(&mut ServerConnection<FakeClient>) -> T,
+    ) -> T {
         self.table
             .update(&self.entry, now, change, |effects, wake_poller| {
                 if let Some(request) = effects.enqueue {
@@ -109,7 +113,7 @@ impl OneClient {
             .body(())
             .unwrap()
             .into_parts();
-        let outcome = Outcome::Response(&head, Vec::new().into());
+        let outcome = HandlerOutcome::Response(&head, Vec::new().into());
         self.update(now, |it| it.finish(id, outcome, false, now));
     }
 

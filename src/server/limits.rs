@@ -53,16 +53,16 @@ impl Limits {
 }
 
 /// What the connections of one server share. The atomics publish nothing, so they are relaxed.
-pub(crate) struct Context {
+pub(crate) struct ServerContext {
     pub(crate) limits: Limits,
     /// Whether the user's `on_timeout` makes the timeout reply.
     pub(crate) has_on_timeout: bool,
-    pub(crate) counters: Counters,
+    pub(crate) counters: ServerCounters,
 }
 
 /// `ServerStats` describes those that have no comment.
 #[derive(Default)]
-pub(crate) struct Counters {
+pub(crate) struct ServerCounters {
     pub(crate) requests: AtomicU64,
     pub(crate) timeouts: AtomicU64,
     pub(crate) refusals: AtomicU64,
@@ -74,7 +74,7 @@ pub(crate) struct Counters {
     pub(crate) admitted: AtomicUsize,
 }
 
-impl Context {
+impl ServerContext {
     /// How many more bytes may be buffered, or `None` if the server is past `max_buffered`.
     pub(super) fn free_memory(&self) -> Option<usize> {
         let default = self.limits.max_body.saturating_mul(2).max(1024 * MIB);
@@ -84,27 +84,27 @@ impl Context {
 }
 
 /// One place under a limit, with the memory that goes with it. Dropping it gives both back.
-pub(crate) struct Permit {
-    context: Arc<Context>,
-    gauge: fn(&Counters) -> &AtomicUsize,
+pub(crate) struct Reservation {
+    context: Arc<ServerContext>,
+    gauge: fn(&ServerCounters) -> &AtomicUsize,
     bytes: usize,
 }
 
-impl Permit {
+impl Reservation {
     /// Adds one to `gauge` and `bytes` to `buffered`, unless the gauge has reached `limit`.
     pub(super) fn take(
-        context: &Arc<Context>,
-        gauge: fn(&Counters) -> &AtomicUsize,
+        context: &Arc<ServerContext>,
+        gauge: fn(&ServerCounters) -> &AtomicUsize,
         limit: usize,
         bytes: usize,
-    ) -> Option<Permit> {
+    ) -> Option<Reservation> {
         let add_one = |taken| (taken < limit).then_some(taken + 1);
         let counters = &context.counters;
         gauge(counters)
             .fetch_update(Relaxed, Relaxed, add_one)
             .ok()?;
         counters.buffered.fetch_add(bytes, Relaxed);
-        Some(Permit {
+        Some(Reservation {
             context: context.clone(),
             gauge,
             bytes,
@@ -112,7 +112,7 @@ impl Permit {
     }
 }
 
-impl Drop for Permit {
+impl Drop for Reservation {
     fn drop(&mut self) {
         let counters = &self.context.counters;
         (self.gauge)(counters).fetch_sub(1, Relaxed);

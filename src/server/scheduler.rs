@@ -61,7 +61,7 @@ pub(crate) struct Scheduler<D: Driver> {
 
 struct State<J> {
     queue: VecDeque<J>,
-    poller: Poller,
+    poller: PollerOwner,
     running: usize,
     /// Whether a worker has been called, and has not yet looked at the queue.
     is_worker_coming: bool,
@@ -72,15 +72,15 @@ struct State<J> {
 }
 
 #[derive(Clone, Copy)]
-enum Poller {
+enum PollerOwner {
     FreeUntil(Time),
     Worker { since: Time },
     Supervisor,
 }
 
-impl Poller {
+impl PollerOwner {
     fn is_free(self) -> bool {
-        matches!(self, Poller::FreeUntil(_))
+        matches!(self, PollerOwner::FreeUntil(_))
     }
 }
 
@@ -103,7 +103,7 @@ impl<D: Driver> Scheduler<D> {
             poller_freed: Condvar::default(),
             state: Mutex::new(State {
                 queue: VecDeque::new(),
-                poller: Poller::FreeUntil(now()),
+                poller: PollerOwner::FreeUntil(now()),
                 running: 0,
                 is_worker_coming: false,
                 slow_jobs: 0,
@@ -147,19 +147,19 @@ impl<D: Driver> Scheduler<D> {
         let mut state = self.state.lock();
         while !state.is_stopped {
             match state.poller {
-                Poller::FreeUntil(until) if now() < until => {
+                PollerOwner::FreeUntil(until) if now() < until => {
                     self.poller_freed.wait_until(&mut state, until);
                 }
                 // A busy worker is back soon. A timed wait spares it from waking us at every poll.
-                Poller::Worker { since } if now() < since.plus(TICK) => {
+                PollerOwner::Worker { since } if now() < since.plus(TICK) => {
                     self.poller_freed.wait_until(&mut state, now().plus(TICK));
                 }
-                Poller::Worker { .. } => {
+                PollerOwner::Worker { .. } => {
                     state.is_supervisor_asleep = true;
                     self.poller_freed.wait_until(&mut state, Time::NEVER);
                     state.is_supervisor_asleep = false;
                 }
-                Poller::FreeUntil(_) | Poller::Supervisor => {
+                PollerOwner::FreeUntil(_) | PollerOwner::Supervisor => {
                     self.poll_as_supervisor(driver, &mut state, &mut found);
                 }
             }
@@ -168,7 +168,7 @@ impl<D: Driver> Scheduler<D> {
 
     /// The supervisor keeps the poller until it has a job for a worker, which can then take over.
     fn poll_as_supervisor(&self, driver: &Arc<D>, state: &mut Locked<D>, found: &mut Vec<D::Job>) {
-        state.poller = Poller::Supervisor;
+        state.poller = PollerOwner::Supervisor;
         // The running jobs may all be blocked, and so may those that follow them. This way the
         // workers multiply at each tick, so a burst of such jobs is soon passed.
         state.slow_jobs = state.slow_jobs.max(2 * state.running);
@@ -200,7 +200,7 @@ impl<D: Driver> Scheduler<D> {
             if until <= now || !state.poller.is_free() {
                 break;
             }
-            state.poller = Poller::Worker { since: now };
+            state.poller = PollerOwner::Worker { since: now };
             MutexGuard::unlocked(&mut state, || driver.poll(until, &mut found));
             state.queue.extend(found.drain(..));
             self.free_poller(&mut state);
@@ -228,7 +228,7 @@ impl<D: Driver> Scheduler<D> {
     }
 
     fn free_poller(&self, state: &mut Locked<D>) {
-        state.poller = Poller::FreeUntil(now().plus(TICK));
+        state.poller = PollerOwner::FreeUntil(now().plus(TICK));
         if mem::take(&mut state.is_supervisor_asleep) {
             self.poller_freed.notify_one();
         }

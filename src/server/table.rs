@@ -11,7 +11,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::connection::Connection;
+use super::connection::ServerConnection;
 use super::connection::effects::Effects;
 use super::connection::socket::ClientSocket;
 use super::timers::Timers;
@@ -33,7 +33,7 @@ pub(crate) struct Entry<S> {
     id: usize,
     is_rejected: bool,
     /// The connection, and the time of its timer.
-    state: Mutex<(Connection<S>, Time)>,
+    state: Mutex<(ServerConnection<S>, Time)>,
 }
 
 impl<S: ClientSocket> ConnectionTable<S> {
@@ -53,7 +53,7 @@ impl<S: ClientSocket> ConnectionTable<S> {
     pub(crate) fn insert(
         &self,
         id: usize,
-        connection: Connection<S>,
+        connection: ServerConnection<S>,
         is_rejected: bool,
     ) -> Arc<Entry<S>> {
         let entry = Arc::new(Entry {
@@ -91,7 +91,7 @@ impl<S: ClientSocket> ConnectionTable<S> {
         &self,
         entry: &Entry<S>,
         now: Time,
-        change: impl FnOnce(&mut Connection<S>) -> T,
+        change: impl FnOnce(&mut ServerConnection<S>) -> T,
         apply: impl FnOnce(Effects, bool),
     ) -> T {
         let mut state = entry.state.lock();

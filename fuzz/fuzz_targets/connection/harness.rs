@@ -12,11 +12,11 @@ use http::Response;
 
 use crate::Token;
 use crate::primitives::Time;
-use crate::server::connection::Connection;
+use crate::server::connection::ServerConnection;
 use crate::server::connection::effects::{QueuedRequest, RequestId};
-use crate::server::connection::exchange::Outcome;
+use crate::server::connection::exchange::HandlerOutcome;
 use crate::server::connection::socket::{ClientSocket, SocketEvents};
-use crate::server::limits::{Context, Counters, Limits, Permit};
+use crate::server::limits::{Limits, Reservation, ServerContext, ServerCounters};
 
 /// The longest head, and the longest body, that the connection takes.
 pub const LIMIT: usize = 200;
@@ -66,12 +66,12 @@ impl ClientSocket for FakeSocket {
 
 /// One connection, with its client, clock, queue and workers.
 pub struct Harness {
-    connection: Connection<FakeSocket>,
+    connection: ServerConnection<FakeSocket>,
     client: Rc<RefCell<Client>>,
-    context: Arc<Context>,
+    context: Arc<ServerContext>,
     now: Time,
     queued: Option<Box<QueuedRequest>>,
-    running: VecDeque<(RequestId, Vec<u8>, Permit)>,
+    running: VecDeque<(RequestId, Vec<u8>, Reservation)>,
 }
 
 impl Default for Harness {
@@ -79,15 +79,20 @@ impl Default for Harness {
         let mut limits = Limits::new();
         (limits.max_head, limits.max_body) = (LIMIT, LIMIT);
         (limits.workers, limits.queue) = (2, 0);
-        let context = Arc::new(Context {
+        let context = Arc::new(ServerContext {
             limits,
-            counters: Counters::default(),
+            counters: ServerCounters::default(),
             has_on_timeout: false,
         });
         let (client, now) = (Rc::<RefCell<Client>>::default(), Time(0));
         let peer = ([127, 0, 0, 1], 1).into();
         Harness {
-            connection: Connection::new(FakeSocket(client.clone()), peer, context.clone(), now),
+            connection: ServerConnection::new(
+                FakeSocket(client.clone()),
+                peer,
+                context.clone(),
+                now,
+            ),
             client,
             context,
             now,
@@ -153,7 +158,8 @@ impl Harness {
         {
             let line = format!("{} {} ", request.head.method, request.head.uri);
             let echo = [line.as_bytes(), &request.body].concat();
-            self.running.push_back((request.id, echo, request.permit));
+            self.running
+                .push_back((request.id, echo, request.reservation));
         }
         self.advance();
         true
@@ -161,16 +167,16 @@ impl Harness {
 
     /// The oldest handler returns an echo, or gives up. Returns `false` if none is running.
     pub fn finish(&mut self, succeeds: bool) -> bool {
-        let Some((id, echo, permit)) = self.running.pop_front() else {
+        let Some((id, echo, reservation)) = self.running.pop_front() else {
             return false;
         };
         let (head, ()) = Response::new(()).into_parts();
         let outcome = if succeeds {
-            Outcome::Response(&head, echo.into())
+            HandlerOutcome::Response(&head, echo.into())
         } else {
-            Outcome::TimedOut
+            HandlerOutcome::TimedOut
         };
-        drop(permit);
+        drop(reservation);
         self.connection.finish(id, outcome, false, self.now);
         self.advance();
         true

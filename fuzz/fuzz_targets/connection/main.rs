@@ -15,8 +15,8 @@ mod harness;
 mod server {
     pub(crate) mod body;
     pub(crate) mod connection;
+    pub(crate) mod error_reply;
     pub(crate) mod limits;
-    pub(crate) mod refusal;
     mod timeout_reply;
 }
 #[allow(dead_code)]

@@ -3,13 +3,13 @@
 use std::io;
 use std::time::Duration;
 
-use super::inbox::{Inbox, Parsed};
+use super::inbox::{Inbox, ParseProgress};
 use super::outbox::Outbox;
 use super::socket::{ClientSocket, SocketEvents};
 use super::stall::Stall;
-use super::{Connection, Phase};
+use super::{Phase, ServerConnection};
 use crate::primitives::Time;
-use crate::server::refusal::Refusal;
+use crate::server::error_reply::ErrorReply;
 
 /// The bytes that a connection may move before the others get their turn.
 const BYTES_PER_TURN: usize = 1 << 20;
@@ -18,7 +18,7 @@ const WRITE_COST: usize = 8 << 10;
 /// No event tells that the client has received everything.
 const DELIVERY_POLL: Duration = Duration::from_millis(5);
 
-impl<S: ClientSocket> Connection<S> {
+impl<S: ClientSocket> ServerConnection<S> {
     pub(crate) fn note_events(&mut self, events: SocketEvents, now: Time) {
         if events.read_closed && !self.ready.read_closed {
             self.ready.read_closed = true;
@@ -67,9 +67,9 @@ impl<S: ClientSocket> Connection<S> {
             }
             Phase::Streaming
                 if self.outbox.is_empty()
-                    && self.exchange.reader_due.is_some_and(|at| at <= now) =>
+                    && self.current.reader_due.is_some_and(|at| at <= now) =>
             {
-                self.exchange.reader_due = None;
+                self.current.reader_due = None;
                 self.effects.read_stream = Some(self.request_id);
             }
             Phase::Queued | Phase::Handling | Phase::Overdue | Phase::Streaming => {
@@ -82,7 +82,7 @@ impl<S: ClientSocket> Connection<S> {
     }
 
     fn write(&mut self, now: Time, allowance: &mut usize) {
-        self.exchange.presumed_gone = None;
+        self.current.presumed_gone = None;
         let socket = self.socket.as_mut().expect("closing empties the outbox");
         match self.outbox.send(socket, BYTES_PER_TURN) {
             Ok(count) => {
@@ -103,7 +103,7 @@ impl<S: ClientSocket> Connection<S> {
             return true;
         }
         match self.read(allowance) {
-            Some(0) if self.phase == Phase::Reading => self.refuse_and_close(Refusal::CUT_SHORT),
+            Some(0) if self.phase == Phase::Reading => self.refuse_and_close(ErrorReply::CUT_SHORT),
             Some(0) => self.close("the client left"),
             Some(_) => {}
             None if !self.draining || self.phase == Phase::Reading => return false,
@@ -115,14 +115,14 @@ impl<S: ClientSocket> Connection<S> {
 
     /// Returns whether that led to anything but a need for more bytes.
     fn parse(&mut self, now: Time) -> bool {
-        match self.inbox.parse(&self.context, &mut self.exchange.mode) {
-            Ok(Parsed::Request(request)) => self.admit(*request, now),
-            Ok(Parsed::NeedsContinue) => self.outbox.push_continue(),
-            Ok(Parsed::NeedsBytes) if self.inbox.is_empty() => return false,
-            Ok(Parsed::NeedsBytes) if self.is_out_of_memory() => {
-                self.refuse_and_close(Refusal::BUSY);
+        match self.inbox.parse(&self.context, &mut self.current.mode) {
+            Ok(ParseProgress::Request(request)) => self.admit(*request, now),
+            Ok(ParseProgress::NeedsContinue) => self.outbox.push_continue(),
+            Ok(ParseProgress::NeedsBytes) if self.inbox.is_empty() => return false,
+            Ok(ParseProgress::NeedsBytes) if self.is_out_of_memory() => {
+                self.refuse_and_close(ErrorReply::BUSY);
             }
-            Ok(Parsed::NeedsBytes) => {
+            Ok(ParseProgress::NeedsBytes) => {
                 if self.phase == Phase::Idle {
                     self.enter(Phase::Reading, now.plus(self.context.limits.read_timeout));
                 }
@@ -184,7 +184,7 @@ impl<S: ClientSocket> Connection<S> {
             if !stall.sample(socket, now, self.context.limits.write_timeout) {
                 self.close("the client stopped reading");
             }
-        } else if self.exchange.presumed_gone.is_some_and(|at| at <= now) {
+        } else if self.current.presumed_gone.is_some_and(|at| at <= now) {
             self.lose_client();
         } else if self.expires <= now {
             self.expire_phase(now);
@@ -196,8 +196,8 @@ impl<S: ClientSocket> Connection<S> {
 
     fn expire_phase(&mut self, now: Time) {
         match self.phase {
-            Phase::Reading => self.refuse_and_close(Refusal::TOO_SLOW),
-            Phase::Queued if !self.has_caller_given_up(now) => self.refuse(Refusal::BUSY),
+            Phase::Reading => self.refuse_and_close(ErrorReply::TOO_SLOW),
+            Phase::Queued if !self.has_caller_given_up(now) => self.refuse(ErrorReply::BUSY),
             Phase::Queued | Phase::Handling => self.time_out(now),
             Phase::Overdue => self.send_default_timeout_reply(),
             Phase::Streaming => {

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use super::inbox::Inbox;
 use super::socket::ClientSocket;
-use super::{Connection, Phase};
+use super::{Phase, ServerConnection};
 use crate::primitives::Time;
-use crate::server::refusal::Refusal;
+use crate::server::error_reply::ErrorReply;
 
 /// Closing with unread input sends a reset, which can destroy the last response. So the client
 /// gets this long to stop sending.
@@ -18,10 +18,10 @@ const HALF_CLOSE_WINDOW: Duration = Duration::from_millis(100);
 /// After a later end of file, a stream gets this long to send something.
 const QUIET_STREAM_WAIT: Duration = Duration::from_millis(500);
 
-impl<S: ClientSocket> Connection<S> {
+impl<S: ClientSocket> ServerConnection<S> {
     pub(super) fn end_response(&mut self, now: Time) {
         self.cancel_scope(None);
-        if mem::take(&mut self.exchange).mode.keep_alive {
+        if mem::take(&mut self.current).mode.keep_alive {
             self.enter(
                 Phase::Idle,
                 now.plus(self.context.limits.keep_alive_timeout),
@@ -46,9 +46,9 @@ impl<S: ClientSocket> Connection<S> {
         let is_late = |arrived: Time| now > arrived.plus(HALF_CLOSE_WINDOW);
         if self.phase == Phase::Streaming
             && self.outbox.is_empty()
-            && self.exchange.arrived.is_some_and(is_late)
+            && self.current.arrived.is_some_and(is_late)
         {
-            self.exchange.presumed_gone = Some(now.plus(QUIET_STREAM_WAIT));
+            self.current.presumed_gone = Some(now.plus(QUIET_STREAM_WAIT));
         }
     }
 
@@ -56,7 +56,7 @@ impl<S: ClientSocket> Connection<S> {
     pub(super) fn lose_client(&mut self) {
         self.ready.readable = true;
         self.ready.read_closed = true;
-        self.exchange.presumed_gone = None;
+        self.current.presumed_gone = None;
         if !mem::replace(&mut self.client_left, true) && self.has_request() {
             self.orphan_request();
         }
@@ -66,7 +66,7 @@ impl<S: ClientSocket> Connection<S> {
     /// waits for the response. It stays in the queue, and `begin` cancels its scope.
     pub(super) fn orphan_request(&mut self) {
         self.context.counters.clients_gone.fetch_add(1, Relaxed);
-        if self.phase == Phase::Queued && !self.exchange.is_safe {
+        if self.phase == Phase::Queued && !self.current.is_safe {
             self.expires = Time::NEVER;
         } else {
             self.cancel_request("the client left");
@@ -77,14 +77,14 @@ impl<S: ClientSocket> Connection<S> {
     pub(super) fn cancel_request(&mut self, reason: &'static str) {
         self.stop_waiting();
         self.cancel_scope(Some(reason));
-        if let Some(stream) = self.exchange.paused_stream.take() {
+        if let Some(stream) = self.current.paused_stream.take() {
             self.effects.drop_stream = Some(stream);
         }
         self.enter(Phase::Writing, Time::NEVER);
     }
 
     fn cancel_scope(&mut self, reason: Option<&'static str>) {
-        if let Some(scope) = self.exchange.scope.take() {
+        if let Some(scope) = self.current.scope.take() {
             self.effects.cancel = Some((scope, reason));
         }
     }
@@ -102,7 +102,7 @@ impl<S: ClientSocket> Connection<S> {
         self.cancel_scope(Some(REASON));
         match self.phase {
             Phase::Reading | Phase::Queued | Phase::Handling => {
-                self.refuse_and_close(Refusal::SHUTTING_DOWN);
+                self.refuse_and_close(ErrorReply::SHUTTING_DOWN);
             }
             Phase::Overdue => self.send_default_timeout_reply(),
             _ => {}
@@ -111,8 +111,8 @@ impl<S: ClientSocket> Connection<S> {
         self.close(REASON);
     }
 
-    pub(crate) fn refuse_and_close(&mut self, refusal: Refusal) {
-        self.exchange.mode.keep_alive = false;
+    pub(crate) fn refuse_and_close(&mut self, refusal: ErrorReply) {
+        self.current.mode.keep_alive = false;
         self.inbox = Inbox::default();
         self.refuse(refusal);
     }
@@ -129,7 +129,7 @@ impl<S: ClientSocket> Connection<S> {
             }
         }
         self.cancel_request(reason);
-        (self.inbox, self.outbox, self.exchange, self.stall) = Default::default();
+        (self.inbox, self.outbox, self.current, self.stall) = Default::default();
         self.resumes = Time::NEVER;
         self.enter(Phase::Closed, Time::NEVER);
         // The socket goes last, so that the stats are right by the time the client sees the close.

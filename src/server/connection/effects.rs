@@ -6,7 +6,7 @@ use http::request;
 
 use crate::Token;
 use crate::primitives::Time;
-use crate::server::limits::Permit;
+use crate::server::limits::Reservation;
 
 /// Names one request of a connection, for as long as the connection waits for its result.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -36,7 +36,7 @@ pub(crate) struct QueuedRequest {
     /// The end of the budget that the request's headers gave.
     pub(crate) caller_deadline: Time,
     /// The worker drops this before it answers, so that the client's next request finds room.
-    pub(crate) permit: Permit,
+    pub(crate) reservation: Reservation,
 }
 
 /// The body of a streamed response.
@@ -48,5 +48,5 @@ pub(crate) struct ResponseStream {
     /// A stream that began in the grace is not cut by the stop that came before it.
     pub(crate) began_in_grace: bool,
     /// Its place under `max_streams`, which it gives up while it waits for its client.
-    pub(crate) permit: Option<Permit>,
+    pub(crate) reservation: Option<Reservation>,
 }

@@ -9,27 +9,27 @@ use http::{Response, response};
 use super::effects::{QueuedRequest, RequestId, ResponseStream};
 use super::inbox::Incoming;
 use super::socket::ClientSocket;
-use super::{Connection, Phase, fields};
+use super::{Phase, ServerConnection, fields};
 use crate::Token;
 use crate::primitives::Time;
 use crate::server::body::{Body, Bytes};
-use crate::server::limits::Permit;
-use crate::server::refusal::Refusal;
+use crate::server::error_reply::ErrorReply;
+use crate::server::limits::Reservation;
 use crate::server::timeout_reply;
 
 /// How long `on_timeout` may take.
 pub(crate) const ON_TIMEOUT_LIMIT: Duration = Duration::from_secs(1);
 
 /// What became of a handler.
-pub(crate) enum Outcome<'a> {
+pub(crate) enum HandlerOutcome<'a> {
     Response(&'a response::Parts, Bytes),
     /// The connection takes the stream only if it is to be sent.
     Stream(&'a response::Parts, &'a mut Option<Box<ResponseStream>>),
     TimedOut,
-    Refused(Refusal),
+    Refused(ErrorReply),
 }
 
-impl<S: ClientSocket> Connection<S> {
+impl<S: ClientSocket> ServerConnection<S> {
     /// Queues a request that has arrived whole, or refuses it.
     pub(super) fn admit(&mut self, request: Incoming, now: Time) {
         let (mut head, body) = (request.head, request.upload.body);
@@ -38,20 +38,20 @@ impl<S: ClientSocket> Connection<S> {
         head.extensions.insert(self.peer);
         let mut size = request.head_size + body.capacity();
         if context.has_on_timeout {
-            self.exchange.head = Some(Box::new(head.clone()));
+            self.current.head = Some(Box::new(head.clone()));
             size += request.head_size;
         }
         let places = limits.workers.saturating_add(limits.queue);
         let queue_deadline = now.plus(limits.queue_timeout);
-        let permit = Permit::take(context, |it| &it.admitted, places, size);
-        let Some(permit) = permit.filter(|_| !self.is_out_of_memory()) else {
-            return self.refuse(Refusal::BUSY);
+        let reservation = Reservation::take(context, |it| &it.admitted, places, size);
+        let Some(reservation) = reservation.filter(|_| !self.is_out_of_memory()) else {
+            return self.refuse(ErrorReply::BUSY);
         };
         let budget = fields::caller_budget(&head.headers);
         let caller_deadline = budget.map_or(Time::NEVER, |budget| now.plus(budget));
-        self.exchange.caller_deadline = Some(caller_deadline);
-        self.exchange.arrived = Some(now);
-        self.exchange.is_safe = head.method.is_safe();
+        self.current.caller_deadline = Some(caller_deadline);
+        self.current.arrived = Some(now);
+        self.current.is_safe = head.method.is_safe();
         self.enter(Phase::Queued, queue_deadline.min(caller_deadline));
         self.request_id.0 += 1;
         self.effects.enqueue = Some(Box::new(QueuedRequest {
@@ -59,7 +59,7 @@ impl<S: ClientSocket> Connection<S> {
             head,
             body,
             caller_deadline,
-            permit,
+            reservation,
         }));
         if self.client_left {
             self.orphan_request();
@@ -67,7 +67,7 @@ impl<S: ClientSocket> Connection<S> {
     }
 
     pub(super) fn has_caller_given_up(&self, now: Time) -> bool {
-        self.exchange.caller_deadline.is_some_and(|at| at <= now)
+        self.current.caller_deadline.is_some_and(|at| at <= now)
     }
 
     /// A worker has picked the request up. If this returns `true`, it must run the handler in
@@ -81,12 +81,12 @@ impl<S: ClientSocket> Connection<S> {
             return false;
         }
         if !self.client_left && self.is_out_of_memory() {
-            self.refuse(Refusal::BUSY);
+            self.refuse(ErrorReply::BUSY);
             return false;
         }
         self.enter(Phase::Handling, deadline.plus(self.context.limits.grace));
-        self.exchange.scope = Some(scope);
-        self.exchange.is_running = true;
+        self.current.scope = Some(scope);
+        self.current.is_running = true;
         if self.client_left {
             self.cancel_request("the client left");
         }
@@ -98,7 +98,7 @@ impl<S: ClientSocket> Connection<S> {
     pub(crate) fn finish(
         &mut self,
         id: RequestId,
-        outcome: Outcome,
+        outcome: HandlerOutcome,
         overran: bool,
         now: Time,
     ) -> bool {
@@ -106,10 +106,10 @@ impl<S: ClientSocket> Connection<S> {
             return false;
         }
         match outcome {
-            Outcome::Response(head, body) => self.start_response(head, Some(body)),
-            Outcome::Stream(head, stream) => self.start_stream(head, stream, now),
-            Outcome::TimedOut => self.time_out(now),
-            Outcome::Refused(refusal) => self.refuse(refusal),
+            HandlerOutcome::Response(head, body) => self.start_response(head, Some(body)),
+            HandlerOutcome::Stream(head, stream) => self.start_stream(head, stream, now),
+            HandlerOutcome::TimedOut => self.time_out(now),
+            HandlerOutcome::Refused(refusal) => self.refuse(refusal),
         }
         true
     }
@@ -123,7 +123,7 @@ impl<S: ClientSocket> Connection<S> {
         if overran {
             self.count_timeout();
         }
-        self.exchange.is_running = false;
+        self.current.is_running = false;
         true
     }
 
@@ -132,7 +132,7 @@ impl<S: ClientSocket> Connection<S> {
         if self.phase == Phase::Queued && self.effects.enqueue.take().is_none() {
             self.effects.dequeue = Some(self.request_id);
         }
-        if mem::take(&mut self.exchange.is_running) {
+        if mem::take(&mut self.current.is_running) {
             self.context.counters.stuck.fetch_add(1, Relaxed);
         }
         self.request_id.0 += 1;
@@ -140,7 +140,7 @@ impl<S: ClientSocket> Connection<S> {
 
     pub(super) fn time_out(&mut self, now: Time) {
         self.count_timeout();
-        let Some(head) = self.exchange.head.take() else {
+        let Some(head) = self.current.head.take() else {
             return self.send_default_timeout_reply();
         };
         self.stop_waiting();
@@ -149,7 +149,7 @@ impl<S: ClientSocket> Connection<S> {
     }
 
     pub(super) fn count_timeout(&mut self) {
-        if !mem::replace(&mut self.exchange.timed_out, true) {
+        if !mem::replace(&mut self.current.timed_out, true) {
             self.context.counters.timeouts.fetch_add(1, Relaxed);
         }
     }
@@ -172,7 +172,7 @@ impl<S: ClientSocket> Connection<S> {
     }
 
     /// Answers with an error, and leaves the connection usable.
-    pub(super) fn refuse(&mut self, refusal: Refusal) {
+    pub(super) fn refuse(&mut self, refusal: ErrorReply) {
         if refusal.invites_retry() {
             self.context.counters.refusals.fetch_add(1, Relaxed);
         }
@@ -187,7 +187,7 @@ impl<S: ClientSocket> Connection<S> {
 
     /// With no `body`, it is a stream's.
     pub(super) fn start_response(&mut self, head: &response::Parts, body: Option<Bytes>) {
-        let mode = &mut self.exchange.mode;
+        let mode = &mut self.current.mode;
         mode.keep_alive &= !self.draining && !self.context.limits.keep_alive_timeout.is_zero();
         if body.is_none() && mode.allows_body(head.status) {
             // The request's deadline covers the stream, so `expires` stays.
@@ -196,6 +196,6 @@ impl<S: ClientSocket> Connection<S> {
             (self.phase, self.expires) = (Phase::Writing, Time::NEVER);
         }
         self.outbox.push_response(head, body, mode);
-        self.exchange.head = None;
+        self.current.head = None;
     }
 }

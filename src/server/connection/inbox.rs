@@ -10,8 +10,8 @@ use super::outbox::ResponseMode;
 use super::socket::ClientSocket;
 use super::upload::Upload;
 use super::{fields, head};
-use crate::server::limits::Context;
-use crate::server::refusal::Refusal;
+use crate::server::error_reply::ErrorReply;
+use crate::server::limits::ServerContext;
 
 const READ_SIZE: usize = 16 << 10;
 /// What a parsed header takes beside its text: a slot in the map, and two allocations.
@@ -34,7 +34,7 @@ pub(super) struct Incoming {
     pub(super) upload: Upload,
 }
 
-pub(super) enum Parsed {
+pub(super) enum ParseProgress {
     NeedsBytes,
     /// The client waits for `100 Continue`.
     NeedsContinue,
@@ -72,19 +72,19 @@ impl Inbox {
     /// Sets `mode` as soon as a head has arrived, since a refusal must follow it too.
     pub(super) fn parse(
         &mut self,
-        context: &Context,
+        context: &ServerContext,
         mode: &mut ResponseMode,
-    ) -> Result<Parsed, Refusal> {
+    ) -> Result<ParseProgress, ErrorReply> {
         if let Some(request) = &mut self.partial {
             let free_memory = context.free_memory().unwrap_or(0);
             let upload = &mut request.upload;
             let used = upload.decode(&self.unparsed, &context.limits, free_memory)?;
             self.consume(used);
             let complete = self.partial.take_if(|it| it.upload.is_complete());
-            return Ok(complete.map_or(Parsed::NeedsBytes, Parsed::Request));
+            return Ok(complete.map_or(ParseProgress::NeedsBytes, ParseProgress::Request));
         }
         let Some((mut head, length)) = self.parse_head(context.limits.max_head)? else {
-            return Ok(Parsed::NeedsBytes);
+            return Ok(ParseProgress::NeedsBytes);
         };
         *mode = ResponseMode::of(&head);
         let body_length = head::body_length(&head)?;
@@ -99,12 +99,15 @@ impl Inbox {
             head,
         }));
         if needs_continue {
-            return Ok(Parsed::NeedsContinue);
+            return Ok(ParseProgress::NeedsContinue);
         }
         self.parse(context, mode)
     }
 
-    fn parse_head(&mut self, max_head: usize) -> Result<Option<(request::Parts, usize)>, Refusal> {
+    fn parse_head(
+        &mut self,
+        max_head: usize,
+    ) -> Result<Option<(request::Parts, usize)>, ErrorReply> {
         // Some clients end a body with a line break, which starts no request.
         let is_break = |byte: &&u8| matches!(byte, b'\r' | b'\n');
         self.consume(self.unparsed.iter().take_while(is_break).count());
@@ -122,9 +125,9 @@ impl Inbox {
         if self.unparsed.len() <= max_head {
             Ok(None)
         } else if allowed.contains(&b'\n') {
-            Err(Refusal::HEAD_TOO_LARGE)
+            Err(ErrorReply::HEAD_TOO_LARGE)
         } else {
-            Err(Refusal::TARGET_TOO_LONG)
+            Err(ErrorReply::TARGET_TOO_LONG)
         }
     }
 

@@ -43,7 +43,7 @@ use std::time::Duration;
 
 use http::request;
 
-use super::limits::Context;
+use super::limits::ServerContext;
 use crate::Token;
 use crate::primitives::Time;
 use effects::{Effects, RequestId, ResponseStream};
@@ -67,11 +67,11 @@ enum Phase {
     Closed,
 }
 
-pub(crate) struct Connection<S> {
+pub(crate) struct ServerConnection<S> {
     /// `None` once closed.
     socket: Option<S>,
     peer: SocketAddr,
-    context: Arc<Context>,
+    context: Arc<ServerContext>,
     phase: Phase,
     /// When the phase runs out of time.
     expires: Time,
@@ -81,7 +81,7 @@ pub(crate) struct Connection<S> {
     ready: SocketEvents,
     inbox: Inbox,
     outbox: Outbox,
-    /// The share of `Counters::buffered` that stands for `inbox` and `outbox`.
+    /// The share of `ServerCounters::buffered` that stands for `inbox` and `outbox`.
     buffered: usize,
     /// The server is shutting down.
     draining: bool,
@@ -90,13 +90,13 @@ pub(crate) struct Connection<S> {
     /// Nothing more can be sent. Requests that had arrived are still read.
     client_left: bool,
     request_id: RequestId,
-    exchange: Exchange,
+    current: CurrentRequest,
     effects: Effects,
 }
 
 /// The request that is under way, and its response.
 #[derive(Default)]
-struct Exchange {
+struct CurrentRequest {
     mode: ResponseMode,
     arrived: Option<Time>,
     /// Whether its method is one that changes nothing, such as GET.
@@ -116,14 +116,14 @@ struct Exchange {
     presumed_gone: Option<Time>,
 }
 
-impl<S> Connection<S> {
-    pub(crate) fn new(socket: S, peer: SocketAddr, context: Arc<Context>, now: Time) -> Self {
+impl<S> ServerConnection<S> {
+    pub(crate) fn new(socket: S, peer: SocketAddr, context: Arc<ServerContext>, now: Time) -> Self {
         let limits = &context.limits;
         let first_byte_timeout = match limits.keep_alive_timeout {
             Duration::ZERO => limits.read_timeout,
             keep_alive => keep_alive.min(limits.read_timeout),
         };
-        Connection {
+        ServerConnection {
             socket: Some(socket),
             peer,
             context,
@@ -142,7 +142,7 @@ impl<S> Connection<S> {
             sends_ahead: false,
             client_left: false,
             request_id: RequestId::default(),
-            exchange: Exchange::default(),
+            current: CurrentRequest::default(),
             effects: Effects::default(),
         }
     }
@@ -154,8 +154,8 @@ impl<S> Connection<S> {
     /// When `advance` must be called, if nothing happens first.
     pub(crate) fn next_expiration(&self) -> Time {
         let sample = self.stall.as_ref().map(|stall| stall.next_sample);
-        let reader = self.exchange.reader_due.filter(|_| self.outbox.is_empty());
-        let times = [sample, self.exchange.presumed_gone, reader]
+        let reader = self.current.reader_due.filter(|_| self.outbox.is_empty());
+        let times = [sample, self.current.presumed_gone, reader]
             .into_iter()
             .flatten();
         times.fold(self.expires.min(self.resumes), Time::min)

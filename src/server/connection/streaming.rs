@@ -6,15 +6,15 @@ use http::response;
 
 use super::effects::{RequestId, ResponseStream};
 use super::socket::ClientSocket;
-use super::{Connection, Phase};
+use super::{Phase, ServerConnection};
 use crate::primitives::Time;
-use crate::server::limits::Permit;
-use crate::server::refusal::Refusal;
+use crate::server::error_reply::ErrorReply;
+use crate::server::limits::Reservation;
 
 /// How soon to ask again for a thread that the system refused.
 const RETRY: Duration = Duration::from_millis(50);
 
-impl<S: ClientSocket> Connection<S> {
+impl<S: ClientSocket> ServerConnection<S> {
     pub(super) fn start_stream(
         &mut self,
         head: &response::Parts,
@@ -22,38 +22,40 @@ impl<S: ClientSocket> Connection<S> {
         now: Time,
     ) {
         if let Some(wanted) = stream
-            && self.exchange.mode.allows_body(head.status)
+            && self.current.mode.allows_body(head.status)
         {
-            wanted.permit = self.stream_permit(self.context.limits.max_streams);
-            if wanted.permit.is_none() {
-                return self.refuse(Refusal::BUSY);
+            wanted.reservation = self.reserve_stream(self.context.limits.max_streams);
+            if wanted.reservation.is_none() {
+                return self.refuse(ErrorReply::BUSY);
             }
-            self.exchange.paused_stream = stream.take();
-            self.exchange.reader_due = Some(now);
+            self.current.paused_stream = stream.take();
+            self.current.reader_due = Some(now);
         }
         self.start_response(head, None);
     }
 
-    fn stream_permit(&self, limit: usize) -> Option<Permit> {
-        Permit::take(&self.context, |it| &it.streams, limit, 0)
+    fn reserve_stream(&self, limit: usize) -> Option<Reservation> {
+        Reservation::take(&self.context, |it| &it.streams, limit, 0)
     }
 
     /// There was no thread for the stream.
     pub(crate) fn postpone_stream(&mut self, id: RequestId, now: Time) {
         if id == self.request_id {
-            self.exchange.reader_due = Some(now.plus(RETRY));
+            self.current.reader_due = Some(now.plus(RETRY));
         }
     }
 
     /// The thread that gets the stream must end with `pause_stream` or `end_stream`.
     pub(crate) fn resume_stream(&mut self, id: RequestId) -> Option<Box<ResponseStream>> {
         let mut stream = self
-            .exchange
+            .current
             .paused_stream
             .take_if(|_| id == self.request_id)?;
         // A response that has begun is never refused.
-        stream.permit = stream.permit.or_else(|| self.stream_permit(usize::MAX));
-        self.exchange.is_running = true;
+        stream.reservation = stream
+            .reservation
+            .or_else(|| self.reserve_stream(usize::MAX));
+        self.current.is_running = true;
         Some(stream)
     }
 
@@ -76,10 +78,10 @@ impl<S: ClientSocket> Connection<S> {
         if id != self.request_id || self.outbox.is_empty() {
             return Some(stream);
         }
-        stream.permit = None;
-        self.exchange.is_running = false;
-        self.exchange.paused_stream = Some(stream);
-        self.exchange.reader_due = Some(now);
+        stream.reservation = None;
+        self.current.is_running = false;
+        self.current.paused_stream = Some(stream);
+        self.current.reader_due = Some(now);
         None
     }
 

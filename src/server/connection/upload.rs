@@ -8,8 +8,8 @@ use std::io;
 use http::HeaderName;
 
 use super::socket::ClientSocket;
+use crate::server::error_reply::ErrorReply;
 use crate::server::limits::Limits;
-use crate::server::refusal::Refusal;
 
 /// The longest chunk header or trailer.
 const MAX_LINE: usize = 8 << 10;
@@ -42,7 +42,7 @@ enum Part {
 
 impl Upload {
     /// With no `length`, the body is chunked.
-    pub(super) fn new(length: Option<u64>, limits: &Limits) -> Result<Upload, Refusal> {
+    pub(super) fn new(length: Option<u64>, limits: &Limits) -> Result<Upload, ErrorReply> {
         let mut upload = Upload {
             body: Vec::new(),
             expects: length.map_or(Part::ChunkSize, |_| Part::Data),
@@ -77,7 +77,7 @@ impl Upload {
         input: &[u8],
         limits: &Limits,
         free_memory: usize,
-    ) -> Result<usize, Refusal> {
+    ) -> Result<usize, ErrorReply> {
         let max_capacity = self.body.capacity().saturating_add(free_memory);
         let mut rest = input;
         while !self.is_complete() {
@@ -96,7 +96,7 @@ impl Upload {
                 self.decode_line(line, limits)?;
                 rest = after;
             } else if self.expects == Part::ChunkEnd && !b"\r".starts_with(rest) {
-                return Err(Refusal::BAD_CHUNK);
+                return Err(ErrorReply::BAD_CHUNK);
             } else {
                 break;
             }
@@ -105,7 +105,12 @@ impl Upload {
     }
 
     /// Memory follows the bytes that have arrived, and never a length that was only announced.
-    fn append(&mut self, data: &[u8], limits: &Limits, max_capacity: usize) -> Result<(), Refusal> {
+    fn append(
+        &mut self,
+        data: &[u8],
+        limits: &Limits,
+        max_capacity: usize,
+    ) -> Result<(), ErrorReply> {
         let needed = self.body.len() + data.len();
         if needed > self.body.capacity() {
             let mut wanted = needed.saturating_mul(2).min(limits.max_body);
@@ -118,17 +123,17 @@ impl Upload {
             }
             let more = wanted.min(max_capacity) - self.body.len();
             if more < data.len() || self.body.try_reserve_exact(more).is_err() {
-                return Err(Refusal::BUSY);
+                return Err(ErrorReply::BUSY);
             }
         }
         self.body.extend_from_slice(data);
         Ok(())
     }
 
-    fn decode_line(&mut self, line: &[u8], limits: &Limits) -> Result<(), Refusal> {
+    fn decode_line(&mut self, line: &[u8], limits: &Limits) -> Result<(), ErrorReply> {
         match self.expects {
             Part::ChunkSize => {
-                let size = chunk_size(line).ok_or(Refusal::BAD_CHUNK)?;
+                let size = chunk_size(line).ok_or(ErrorReply::BAD_CHUNK)?;
                 let digits_needed = size.max(1).ilog(16) as usize + 1;
                 self.skipped += line.len() - digits_needed;
                 self.expects = if size == 0 { Part::Trailer } else { Part::Data };
@@ -137,17 +142,17 @@ impl Upload {
             Part::ChunkEnd if line.is_empty() => self.expects = Part::ChunkSize,
             Part::Trailer if line.is_empty() => self.expects = Part::Nothing,
             Part::Trailer if is_field(line) => self.skipped += line.len(),
-            _ => return Err(Refusal::BAD_CHUNK),
+            _ => return Err(ErrorReply::BAD_CHUNK),
         }
         if self.skipped > limits.max_body.max(limits.max_head) {
-            return Err(Refusal::BODY_TOO_LARGE);
+            return Err(ErrorReply::BODY_TOO_LARGE);
         }
         Ok(())
     }
 
-    fn announce(&mut self, more: u64, limits: &Limits) -> Result<(), Refusal> {
+    fn announce(&mut self, more: u64, limits: &Limits) -> Result<(), ErrorReply> {
         if more > (limits.max_body - self.announced) as u64 {
-            return Err(Refusal::BODY_TOO_LARGE);
+            return Err(ErrorReply::BODY_TOO_LARGE);
         }
         self.announced += more as usize;
         Ok(())
@@ -158,13 +163,13 @@ impl Upload {
 type SplitLine<'a> = (&'a [u8], &'a [u8]);
 
 /// A lone CR or LF is refused, since a proxy may take it for a line break.
-fn split_line(input: &[u8]) -> Result<Option<SplitLine<'_>>, Refusal> {
+fn split_line(input: &[u8]) -> Result<Option<SplitLine<'_>>, ErrorReply> {
     let is_text = |byte: &&u8| !byte.is_ascii_control() || **byte == b'\t';
     let length = input.iter().take(MAX_LINE).take_while(is_text).count();
     match input.split_at(length) {
         (line, [b'\r', b'\n', after @ ..]) => Ok(Some((line, after))),
         (_, [] | [b'\r']) => Ok(None),
-        _ => Err(Refusal::BAD_CHUNK),
+        _ => Err(ErrorReply::BAD_CHUNK),
     }
 }
 

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use mio::Interest;
 
-use super::{Listener, Reactor, WAKER};
+use super::{Acceptor, Reactor, WAKER};
 use crate::primitives::{Time, now};
-use crate::server::connection::Connection;
-use crate::server::refusal::Refusal;
+use crate::server::connection::ServerConnection;
+use crate::server::error_reply::ErrorReply;
 use crate::server::scheduler::spawn_detached;
 
 /// How many connections past `max_connections` may be open, to be told 503. Any more wait in the
@@ -20,7 +20,7 @@ const RETRY: Duration = Duration::from_millis(20);
 
 impl Reactor {
     /// Takes up to `most` connections from the backlog, and returns when to try again.
-    pub(super) fn accept(self: &Arc<Self>, listener: &mut Listener, most: usize) -> Time {
+    pub(super) fn accept(self: &Arc<Self>, listener: &mut Acceptor, most: usize) -> Time {
         for _ in 0..most {
             let (served, rejected) = self.table.counts();
             let is_full = served >= self.context.limits.max_connections;
@@ -46,7 +46,7 @@ impl Reactor {
         now()
     }
 
-    fn accept_one(self: &Arc<Self>, listener: &mut Listener, is_full: bool) -> io::Result<()> {
+    fn accept_one(self: &Arc<Self>, listener: &mut Acceptor, is_full: bool) -> io::Result<()> {
         let (mut socket, peer) = listener.socket.accept()?;
         // Some systems refuse this once the client has gone, and its request must still be read.
         let _ = socket.set_nodelay(true);
@@ -55,18 +55,18 @@ impl Reactor {
         self.registry
             .register(&mut socket, mio::Token(id), interest)?;
         let now = now();
-        let connection = Connection::new(socket, peer, self.context.clone(), now);
+        let connection = ServerConnection::new(socket, peer, self.context.clone(), now);
         let entry = self.table.insert(id, connection, is_full);
         self.update(&entry, now, |connection| {
             if is_full {
-                connection.refuse_and_close(Refusal::BUSY);
+                connection.refuse_and_close(ErrorReply::BUSY);
             }
         });
         Ok(())
     }
 
     /// Ids come round again only where `usize` has 32 bits, after four billion connections.
-    fn next_id(&self, listener: &mut Listener) -> usize {
+    fn next_id(&self, listener: &mut Acceptor) -> usize {
         loop {
             listener.last_id = (listener.last_id + 1) % WAKER.0;
             if self.table.get(listener.last_id).is_none() {

@@ -20,10 +20,10 @@ use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Registry, Waker};
 
 use super::application::{Callbacks, Handler};
-use super::connection::Connection;
+use super::connection::ServerConnection;
 use super::connection::effects::{Effects, QueuedRequest};
 use super::connection::socket::SocketEvents;
-use super::limits::{Context, Counters, Limits};
+use super::limits::{Limits, ServerContext, ServerCounters};
 use super::scheduler::{Driver, Scheduler, spawn_detached};
 use super::stats::ServerStats;
 use super::table::{self, ConnectionTable};
@@ -43,7 +43,7 @@ type Entry = Arc<table::Entry<TcpStream>>;
 type Job = (Entry, Box<QueuedRequest>);
 
 pub(super) struct Reactor {
-    context: Arc<Context>,
+    context: Arc<ServerContext>,
     handler: Box<Handler>,
     callbacks: Callbacks,
     table: ConnectionTable<TcpStream>,
@@ -57,12 +57,12 @@ pub(super) struct Reactor {
     registry: Registry,
     waker: Waker,
     /// `None` once a shutdown has begun.
-    listener: Mutex<Option<Listener>>,
+    listener: Mutex<Option<Acceptor>>,
     /// Cancelled when a shutdown has ended.
     pub(super) serving: Token,
 }
 
-struct Listener {
+struct Acceptor {
     socket: TcpListener,
     last_id: usize,
     /// Whether the last accept failed, so that a lasting failure is logged once.
@@ -98,17 +98,17 @@ impl Reactor {
                 limits.max_streams.saturating_add(limits.workers),
             ),
             helpers: pool("hardstop-reply", limits.workers.max(MIN_HELPERS)),
-            context: Arc::new(Context {
+            context: Arc::new(ServerContext {
                 limits,
                 has_on_timeout: callbacks.on_timeout.is_some(),
-                counters: Counters::default(),
+                counters: ServerCounters::default(),
             }),
             handler,
             callbacks,
             waker: Waker::new(&registry, WAKER)?,
             registry,
             poller: Mutex::new((poll, Events::with_capacity(EVENTS_PER_TURN), Time::NEVER)),
-            listener: Mutex::new(Some(Listener {
+            listener: Mutex::new(Some(Acceptor {
                 socket,
                 last_id: 0,
                 is_failing: false,
@@ -140,7 +140,7 @@ impl Reactor {
         self: &Arc<Self>,
         entry: &Entry,
         now: Time,
-        change: impl FnOnce(&mut Connection<TcpStream>) -> T,
+        change: impl FnOnce(&mut ServerConnection<TcpStream>) -> T,
     ) -> T {
         self.table
             .update(entry, now, change, |effects, wake_poller| {
@@ -198,7 +198,8 @@ impl Driver for Reactor {
         let due = self.table.timers.lock().end_wait(now);
         let mut update = |id, events| {
             if let Some(entry) = self.table.get(id) {
-                let change = |connection: &mut Connection<_>| connection.note_events(events, now);
+                let change =
+                    |connection: &mut ServerConnection<_>| connection.note_events(events, now);
                 let apply = |effects, _| found.extend(self.apply(&entry, effects));
                 self.table.update(&entry, now, change, apply);
             }

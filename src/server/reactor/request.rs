@@ -11,9 +11,9 @@ use crate::primitives::{Time, now};
 use crate::server::application::{Panicked, call_handler, catch_panic, log_error};
 use crate::server::body::{BoxError, Content};
 use crate::server::connection::effects::{QueuedRequest, RequestId, ResponseStream};
-use crate::server::connection::exchange::{ON_TIMEOUT_LIMIT, Outcome};
+use crate::server::connection::exchange::{HandlerOutcome, ON_TIMEOUT_LIMIT};
 use crate::server::connection::outbox::stated_length;
-use crate::server::refusal::Refusal;
+use crate::server::error_reply::ErrorReply;
 use crate::{Error, Token, panics};
 
 impl Reactor {
@@ -43,7 +43,7 @@ impl Reactor {
             }
             let whole = Request::from_parts(request.head, request.body);
             let result = chosen.and_then(|()| call_handler(&self.handler, whole));
-            drop(request.permit);
+            drop(request.reservation);
             let end = now();
             let overran = deadline <= end;
             // What may still panic here is a logger, or the `Drop` of something that the user made.
@@ -91,17 +91,17 @@ impl Reactor {
 fn report(
     result: Result<(response::Parts, Content), BoxError>,
     overran: bool,
-    finish: impl FnOnce(Outcome) -> bool,
+    finish: impl FnOnce(HandlerOutcome) -> bool,
 ) {
     let (head, content) = match result {
         Ok(response) => response,
         Err(error) => return report_error(&error, overran, finish),
     };
     let in_time = match content {
-        Content::Bytes(body) => finish(Outcome::Response(&head, body)),
+        Content::Bytes(body) => finish(HandlerOutcome::Response(&head, body)),
         // Whatever feeds it has been stopped, and only a length would show that it was cut.
         Content::Reader(_unread) if overran && stated_length(&head).is_none() => {
-            finish(Outcome::TimedOut);
+            finish(HandlerOutcome::TimedOut);
             false
         }
         Content::Reader(reader) => {
@@ -110,9 +110,9 @@ fn report(
                 scope: Token::inherit(),
                 left: stated_length(&head),
                 began_in_grace: overran,
-                permit: None,
+                reservation: None,
             });
-            finish(Outcome::Stream(&head, &mut Some(stream)))
+            finish(HandlerOutcome::Stream(&head, &mut Some(stream)))
         }
     };
     if !in_time {
@@ -120,15 +120,15 @@ fn report(
     }
 }
 
-fn report_error(error: &BoxError, overran: bool, finish: impl FnOnce(Outcome) -> bool) {
+fn report_error(error: &BoxError, overran: bool, finish: impl FnOnce(HandlerOutcome) -> bool) {
     // Following an error's sources runs user code.
     let is_saturated = || matches!(Error::find(error.as_ref()), Some(Error::Saturated(_)));
     let (outcome, level) = if overran && !error.is::<Panicked>() {
-        (Outcome::TimedOut, Level::Warn)
+        (HandlerOutcome::TimedOut, Level::Warn)
     } else if panics::catch(is_saturated) == Ok(true) {
-        (Outcome::Refused(Refusal::BUSY), Level::Warn)
+        (HandlerOutcome::Refused(ErrorReply::BUSY), Level::Warn)
     } else {
-        (Outcome::Refused(Refusal::FAILED), Level::Error)
+        (HandlerOutcome::Refused(ErrorReply::FAILED), Level::Error)
     };
     if finish(outcome) || error.is::<Panicked>() {
         log_error(level, "a handler failed", error);

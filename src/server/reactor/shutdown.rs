@@ -8,7 +8,7 @@ use socket2::SockRef;
 
 use super::Reactor;
 use crate::primitives::{Time, now};
-use crate::server::connection::Connection;
+use crate::server::connection::ServerConnection;
 use crate::server::scheduler::spawn_detached;
 
 /// No system's backlog is longer, and new clients must not keep a shutdown accepting for ever.
@@ -19,7 +19,7 @@ impl Reactor {
         let end = now().plus(grace);
         self.close_listener();
         for entry in self.table.all() {
-            self.update(&entry, now(), Connection::drain);
+            self.update(&entry, now(), ServerConnection::drain);
         }
         // A handler that waited here would be waiting for its own request.
         let pools = [&self.scheduler.workers, &self.stream_readers, &self.helpers];

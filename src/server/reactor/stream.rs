@@ -55,7 +55,7 @@ impl Reactor {
             }
         };
         // First, so that the client's next stream finds room.
-        stream.permit = None;
+        stream.reservation = None;
         let last = last_piece.as_deref().ok();
         let overran = last.is_none() && matches!(crate::remaining(), Err(Error::Timeout(_)));
         self.update(entry, now(), |it| it.end_stream(id, last, overran));

@@ -7,9 +7,9 @@ use super::body::Body;
 
 /// A status, and a line that gives the cause. The line never quotes a request or an error.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Refusal(u16, &'static str);
+pub(crate) struct ErrorReply(u16, &'static str);
 
-impl Refusal {
+impl ErrorReply {
     pub(super) const MALFORMED: Self = Self(400, "The request line or a header is malformed.");
     pub(super) const BAD_HOST: Self = Self(400, "The request needs one valid Host header.");
     pub(super) const AMBIGUOUS: Self =
