@@ -1,5 +1,6 @@
 //! Bounded helper threads, for work that cannot be stopped.
 
+mod abandon;
 mod builder;
 mod helper;
 mod job;

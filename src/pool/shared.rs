@@ -1,16 +1,17 @@
-//! What callers do to a pool: submit a job, give one up, and wait for the pool to empty.
+//! What callers do to a pool: submit a job, and wait for the pool to empty.
 //!
-//! `state.rs` has the invariants of the hand-off, and `helper.rs` has the helpers' side of it.
+//! `state.rs` has the invariants of the hand-off, `helper.rs` has the helpers' side of it, and
+//! `abandon.rs` has what becomes of a job that stops.
 //!
 //! Locks: `departed`'s lock, then `state`. Nothing under `state` stops a token, since that may call
 //! a waker, and nothing under it drops a job's work or value.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
+use super::abandon::stopped_among;
 use super::job::{Job, Status};
 use super::keys::Key;
 use super::spin::{Contention, Spinner};
@@ -19,13 +20,8 @@ use super::stopped::StoppedJobs;
 use super::{PoolBuilder, PoolStats, helper, lineage, stuck};
 use crate::diagnostics::Warning;
 use crate::error::{Error, Resource};
-use crate::primitives::{Generation, Mutex, MutexGuard, Signal, Time, now, tuning};
+use crate::primitives::{Generation, Mutex, MutexGuard, Signal, Time, now};
 use crate::scope;
-
-/// How long a helper whose work has just been stopped gets to return before a call is refused.
-const RETURN_GRACE: Duration = tuning(Duration::from_millis(1));
-/// The same, where another thread must first wake up and cut what the work waits on.
-const INTERRUPT_GRACE: Duration = tuning(Duration::from_millis(20));
 
 /// A pool, as one process has it.
 pub(super) struct Shared {
@@ -39,7 +35,7 @@ pub(super) struct Shared {
     pub(super) is_worth_a_look: CachePadded<AtomicBool>,
     /// Notified when a job leaves the pool, if anybody waits for that.
     pub(super) departed: Arc<Signal>,
-    stopped: Arc<StoppedJobs>,
+    pub(super) stopped: Arc<StoppedJobs>,
     pub(super) stuck_warning: Warning,
 }
 
@@ -201,7 +197,7 @@ impl Shared {
     }
 
     #[cold]
-    fn refuse(&self, mut state: MutexGuard<'_, State>, refusal: Refusal) -> Error {
+    fn refuse(self: &Arc<Self>, mut state: MutexGuard<'_, State>, refusal: Refusal) -> Error {
         state.count(Err(&refusal.error));
         if refusal.blames_stuck && !state.has_warned {
             state.has_warned = true;
@@ -209,71 +205,6 @@ impl Shared {
             stuck::warn(self, &refusal.error, &refusal.key);
         }
         refusal.error
-    }
-
-    /// Gives up on a job whose token has stopped, unless it has finished. Says whether it had.
-    pub(super) fn abandon(&self, job: &dyn Job) -> bool {
-        let header = job.header();
-        let cause = header.token.check();
-        let mut state = self.state.lock();
-        match header.status() {
-            Status::Finished => return true,
-            Status::Abandoned => return false,
-            Status::Awaited | Status::Detached => state.count(cause.as_ref().copied()),
-        }
-        header.set_status(Status::Abandoned);
-        if !state.remove_pending(job) {
-            state.counts.stuck += 1;
-            state.keys.mark_stuck(&header.key);
-            state.grace_ends = Some(now().plus(self.grace()));
-            state.has_warned = false;
-            return false;
-        }
-        state.keys.remove(&header.key, false);
-        let is_awaited = state.record_departure();
-        self.unlock_and_wake(state);
-        self.discard(job);
-        // Only its helper changes an abandoned job's status, and this one has none.
-        header.set_status(Status::Finished);
-        if is_awaited {
-            self.departed.notify();
-        }
-        false
-    }
-
-    fn grace(&self) -> Duration {
-        if self.options.interrupt {
-            INTERRUPT_GRACE
-        } else {
-            RETURN_GRACE
-        }
-    }
-
-    /// Gives up the queued and keyed jobs that have stopped.
-    #[inline]
-    pub(super) fn abandon_listed(&self) {
-        for job in self.stopped.take() {
-            if let Some(job) = job.upgrade() {
-                self.abandon(&*job);
-            }
-        }
-    }
-
-    /// Gives up every running job that has stopped, so that it counts as stuck. Searching for them
-    /// here, when somebody asks, spares each spawned job a watch on its scope.
-    pub(super) fn abandon_stopped(&self, state: &mut MutexGuard<'_, State>) {
-        let stopped = stopped_among(state.running_jobs().map(|(job, _)| job));
-        self.abandon_all(state, stopped);
-    }
-
-    fn abandon_all(&self, state: &mut MutexGuard<'_, State>, stopped: Vec<Arc<dyn Job>>) {
-        if !stopped.is_empty() {
-            MutexGuard::unlocked(state, || {
-                for job in stopped {
-                    self.abandon(&*job);
-                }
-            });
-        }
     }
 
     /// Lets a job run on with nobody waiting for it.
@@ -298,7 +229,7 @@ impl Shared {
     /// Waits until the pool has been empty, if only for a moment.
     pub(super) fn drain(&self) -> Result<(), Error> {
         let mut state = self.state.lock();
-        if state.jobs() == 0 {
+        if state.is_empty() {
             return Ok(());
         }
         let seen = state.departures.total;
@@ -332,7 +263,7 @@ impl Shared {
         }
     }
 
-    pub(super) fn stats(&self) -> PoolStats {
+    pub(super) fn stats(self: &Arc<Self>) -> PoolStats {
         let mut state = self.state.lock();
         self.abandon_stopped(&mut state);
         state.stats()
@@ -347,14 +278,6 @@ impl Refusal {
             key: None,
         }
     }
-}
-
-/// The jobs that have stopped, and that nobody has abandoned yet.
-fn stopped_among<'a>(jobs: impl Iterator<Item = &'a Arc<dyn Job>>) -> Vec<Arc<dyn Job>> {
-    let is_unnoticed = |job: &&Arc<dyn Job>| {
-        job.header().status() != Status::Abandoned && !job.header().token.is_live()
-    };
-    jobs.filter(is_unnoticed).cloned().collect()
 }
 
 fn shut_down() -> Error {

@@ -23,6 +23,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::PoolStats;
+use super::abandon::Unstarted;
 use super::job::Job;
 use super::keys::Keys;
 use crate::error::Error;
@@ -85,6 +86,7 @@ pub(super) struct State {
     /// Whether a refusal has been logged since a helper last became stuck.
     pub(super) has_warned: bool,
     pub(super) departures: Departures,
+    pub(super) unstarted: Unstarted,
 }
 
 /// Jobs that have left the pool, for the threads that wait for that.
@@ -101,6 +103,11 @@ impl State {
     /// Running, stuck and pending.
     pub(super) fn jobs(&self) -> usize {
         self.running + self.pending.len()
+    }
+
+    /// Whether no job is left, and no work remains to be dropped.
+    pub(super) fn is_empty(&self) -> bool {
+        self.jobs() == 0 && self.unstarted.undropped == 0
     }
 
     pub(super) fn queued(&self) -> usize {
@@ -162,7 +169,7 @@ impl State {
 
     /// Records that a job has left. Says whether some thread waits to hear of it.
     pub(super) fn record_departure(&mut self) -> bool {
-        let is_empty = self.jobs() == 0;
+        let is_empty = self.is_empty();
         let departures = &mut self.departures;
         departures.total += 1;
         if is_empty {

@@ -86,7 +86,7 @@ impl StuckJob {
 }
 
 /// The most overdue is first.
-fn stuck_jobs(pool: &Shared) -> Vec<StuckJob> {
+fn stuck_jobs(pool: &Arc<Shared>) -> Vec<StuckJob> {
     let mut state = pool.state.lock();
     pool.abandon_stopped(&mut state);
     let running = state.running_jobs();
@@ -103,13 +103,13 @@ fn stuck_jobs(pool: &Shared) -> Vec<StuckJob> {
     jobs
 }
 
-pub(super) fn list(pool: &Shared) -> Vec<StuckCall> {
+pub(super) fn list(pool: &Arc<Shared>) -> Vec<StuckCall> {
     let jobs = stuck_jobs(pool).into_iter();
     jobs.filter_map(StuckJob::describe).collect()
 }
 
 /// Logs a refusal that stuck helpers caused. `key` is the one whose limit was reached, if any.
-pub(super) fn warn(pool: &Shared, refusal: &Error, key: &Key) {
+pub(super) fn warn(pool: &Arc<Shared>, refusal: &Error, key: &Key) {
     let mut jobs = stuck_jobs(pool);
     jobs.retain(|stuck| key.is_none() || stuck.job.header().key == *key);
     let (name, count) = (&pool.options.name, jobs.len());

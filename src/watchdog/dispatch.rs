@@ -6,7 +6,7 @@
 //!    that the watchdog starts one thread for a burst, and not one per job.
 //!
 //! Threads are bounded by the jobs: one per stopped call that is still in `interrupt` or
-//! `interrupt_with`, and one for all wakers.
+//! `interrupt_with`, one for each pool that has unstarted work to drop, and one for all wakers.
 //!
 //! Locks: `Dispatcher::state` is a leaf. Jobs run, and threads start, with it released.
 

@@ -13,6 +13,7 @@ mod spans;
 mod stuck;
 #[path = "../support/mod.rs"]
 mod support;
+mod unstarted;
 
 use std::panic::catch_unwind;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
