@@ -48,6 +48,10 @@ fn every_kind_of_stop_works() {
     let (wake, woken) = mpsc::channel();
     let hooked = || interrupt_with(move || _ = wake.send(()), || woken.recv());
     timeout(with_timeout(MS, hooked));
+    cuts_a_read();
+}
+
+fn cuts_a_read() {
     let (mut near, _far) = connected();
     timeout(with_timeout(MS, || interrupt(|| near.read(&mut [0]))));
 }
@@ -131,6 +135,51 @@ fn the_parents_waiters_hold_no_place_in_the_childs_queues() {
                 assert!(semaphore.acquire().is_ok());
             });
             semaphore.add_permits(1);
+        });
+    });
+}
+
+#[test]
+fn a_child_that_is_forked_inside_interrupt_can_use_it_itself() {
+    in_own_process(|| {
+        let forks = || in_forked_child(|| (0..5).for_each(|_| cuts_a_read()));
+        with_timeout(HOUR, || interrupt(forks)).unwrap();
+    });
+}
+
+/// Some of these forks come while another thread holds the lock of `root` or of `middle`.
+#[test]
+fn a_token_that_other_threads_are_using_works_in_the_child_or_fails_at_once() {
+    in_own_process(|| {
+        let (root, is_over) = (Token::root(), AtomicBool::new(false));
+        let middle = root.child();
+        let (leaf, sibling) = (middle.child().child(), root.child().child());
+        let works_or_fails = |token: &Token| {
+            let napped = token.run(|| with_timeout(MS, || sleep(HOUR)));
+            match napped.unwrap_err() {
+                Error::Timeout(_) => assert!(!token.is_stopped()),
+                stop => assert!(stop.to_string().contains("fork"), "{stop}"),
+            }
+        };
+        let in_child = || {
+            for token in [&leaf, &sibling, &root] {
+                works_or_fails(token);
+            }
+            // No scope may be left live where a cancel from above could no longer reach it.
+            root.cancel();
+            assert!(leaf.is_stopped() && sibling.is_stopped());
+        };
+        thread::scope(|threads| {
+            for parent in [&root, &middle] {
+                threads.spawn(|| {
+                    while !is_over.load(Relaxed) {
+                        drop(parent.child().child());
+                    }
+                });
+            }
+            let outcome = catch_unwind(|| (0..100).for_each(|_| in_forked_child(in_child)));
+            is_over.store(true, Relaxed);
+            outcome.unwrap();
         });
     });
 }

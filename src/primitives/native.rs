@@ -92,6 +92,10 @@ impl<T> Mutex<T> {
         MutexGuard { mutex: self, held }
     }
 
+    pub(crate) fn is_locked(&self) -> bool {
+        matches!(self.0.try_lock(), Err(sync::TryLockError::WouldBlock))
+    }
+
     #[inline]
     pub(crate) fn get_mut(&mut self) -> &mut T {
         self.0.get_mut().unwrap_or_else(PoisonError::into_inner)

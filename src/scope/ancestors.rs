@@ -1,4 +1,4 @@
-//! Walks up the stop tree: to prune finished ancestors, and to restart timers after a fork.
+//! Walks up the stop tree, to prune finished ancestors.
 //!
 //! A job that spawns the next and ends leaves its node between the new job and the root. Such a link
 //! can no longer stop anything, and without pruning a chain of them would grow for ever.
@@ -13,10 +13,8 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::node::Node;
-use crate::primitives::Generation;
 
 /// The fewest levels between two prunings.
 const MIN_LEVELS: usize = if cfg!(all(test, hardstop_loom)) { 1 } else { 8 };
@@ -84,37 +82,8 @@ impl Node {
         true
     }
 
-    /// In a forked child, gives the timers of an inherited node and its ancestors to this process's
-    /// watchdog.
-    #[inline]
-    pub(super) fn restart_inherited_timers(self: &Arc<Self>) {
-        if self.is_inherited() {
-            self.restart_timers();
-        }
-    }
-
-    #[inline]
-    pub(super) fn is_inherited(&self) -> bool {
-        self.generation.load(Relaxed) != Generation::current().low_byte()
-    }
-
-    #[cold]
-    fn restart_timers(self: &Arc<Self>) {
-        let generation = Generation::current().low_byte();
-        self.visit_ancestors(|node| {
-            if node.generation.swap(generation, Relaxed) == generation {
-                return false;
-            }
-            node.start_timer();
-            if let Some(Some(lease)) = node.read_extras(|extras| extras.lease.clone()) {
-                lease.expire_or_wait();
-            }
-            true
-        });
-    }
-
     /// Calls `visit` once for this node and each ancestor. It says whether to go on to the parents.
-    fn visit_ancestors(self: &Arc<Self>, mut visit: impl FnMut(&Arc<Node>) -> bool) {
+    pub(super) fn visit_ancestors(self: &Arc<Self>, mut visit: impl FnMut(&Arc<Node>) -> bool) {
         let (mut unvisited, mut seen) = (vec![self.clone()], HashSet::new());
         while let Some(node) = unvisited.pop() {
             if seen.insert(node.address()) && visit(&node) {

@@ -21,7 +21,7 @@ use std::time::Duration;
 use super::Tag;
 use super::cause::{Limit, When};
 use super::node::{Context, Node};
-use super::slot::SlotOwner;
+use super::slot::{CallIndex, SlotOwner};
 use super::watchers::{Place, Watcher};
 use crate::diagnostics::{self, Warning};
 use crate::error::Error;
@@ -51,7 +51,7 @@ pub(super) struct Current {
     pub(super) tag: RefCell<Option<Tag>>,
     /// Where the slot lists the innermost `interrupt`, unless the thread is in something that it
     /// must leave alone.
-    pub(super) interrupt: Cell<Option<usize>>,
+    pub(super) exposed_to: Cell<Option<CallIndex>>,
 }
 
 struct Entry {
@@ -83,7 +83,7 @@ impl Current {
             stack: RefCell::default(),
             last_left: Cell::new(None),
             tag: RefCell::new(None),
-            interrupt: Cell::new(None),
+            exposed_to: Cell::new(None),
         }
     }
 
@@ -270,9 +270,10 @@ impl Current {
     /// `check`, once it has found the flag raised.
     pub(super) fn check_raised(&self) -> Result<(), Error> {
         let now = self.now_if_limited();
+        let needs_repair = || self.with_top(|top| top.is_inherited()) == Some(true);
         match self.checks_before_listing.get().checked_sub(1) {
-            Some(left) => self.checks_before_listing.set(left),
-            None => self.refresh(now),
+            Some(left) if !needs_repair() => self.checks_before_listing.set(left),
+            _ => self.refresh(now),
         }
         self.check_at(now)
     }
@@ -366,7 +367,7 @@ impl Current {
         let kept = last_left.take_if(|(last, _)| node.is(last));
         self.last_left.set(last_left);
         let (_, place) = kept?;
-        node.restart_inherited_timers();
+        node.repair_if_inherited();
         Some(place)
     }
 
@@ -385,7 +386,7 @@ impl Current {
         }
         let (node, place, top) = (node.clone(), *place, stack.len() - 1);
         drop(stack);
-        node.restart_inherited_timers();
+        node.repair_if_inherited();
         let place = place.or_else(|| node.watch(Watcher::Thread(self.slot.slot.clone())));
         self.stack.borrow_mut()[top].place = place;
     }

@@ -12,7 +12,7 @@
 use std::sync::Arc;
 
 use super::current::Current;
-use super::slot::Wake;
+use super::slot::{CallIndex, Wake};
 use super::watch::{ensure_heard, list_call};
 use super::with_current;
 use crate::error::Error;
@@ -107,15 +107,15 @@ impl Drop for HookedCall<'_> {
 /// Gives the thread back to the enclosing `interrupt`, on return or on a panic.
 pub(super) struct Exposure<'a> {
     current: &'a Current,
-    outer: Option<usize>,
+    outer: Option<CallIndex>,
 }
 
 impl Current {
     /// Pauses the enclosing `interrupt`, if there is one, and puts the listed call `inner` in its
     /// place.
     #[inline]
-    pub(super) fn expose_to(&self, inner: Option<usize>) -> Exposure<'_> {
-        let outer = self.interrupt.replace(inner);
+    pub(super) fn expose_to(&self, inner: Option<CallIndex>) -> Exposure<'_> {
+        let outer = self.exposed_to.replace(inner);
         if let Some(index) = outer {
             self.set_paused(index, true);
         }
@@ -125,7 +125,7 @@ impl Current {
         }
     }
 
-    fn set_paused(&self, index: usize, is_paused: bool) {
+    fn set_paused(&self, index: CallIndex, is_paused: bool) {
         if let Some(hook) = self.slot.hook_at(index) {
             hook.set_paused(is_paused);
         }
@@ -138,7 +138,7 @@ impl Drop for Exposure<'_> {
         if let Some(index) = self.outer {
             self.current.set_paused(index, false);
         }
-        self.current.interrupt.set(self.outer);
+        self.current.exposed_to.set(self.outer);
     }
 }
 

@@ -5,6 +5,7 @@ mod cause;
 mod current;
 mod future;
 mod hooks;
+mod inherited;
 mod lease;
 mod local;
 mod node;

@@ -15,8 +15,8 @@
 //! Locks: a child's `links`, then its parent's. No user code runs under them: watchers are called
 //! and dropped after the lock is released.
 
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{self, AtomicU32};
 use std::sync::{Arc, Weak};
 use std::{mem, ptr};
 
@@ -24,11 +24,12 @@ use smallvec::SmallVec;
 
 use super::Tag;
 use super::cause::{Limit, Stop};
+use super::inherited::ProcessMark;
 use super::lease::LeaseTimer;
 use super::stop::LIVE;
 use super::watchers::{Place, Watcher, Watchers};
 use crate::primitives::atomic::{AtomicBool, AtomicU8};
-use crate::primitives::{Generation, Mutex, Time};
+use crate::primitives::{Mutex, Time};
 use crate::watchdog::{Clock, Key};
 
 /// A node with this many ancestors in a row is deep. The models need a short chain to get there.
@@ -41,9 +42,9 @@ pub(super) struct Node {
     pub(super) shape: Shape,
     pub(super) state: AtomicU8,
     attached: AtomicBool,
-    /// The low byte of the generation of the process whose watchdog has its timers.
-    pub(super) generation: atomic::AtomicU8,
+    pub(super) process: ProcessMark,
     pub(super) timer: AtomicU32,
+    /// Take it through `lock_links`, since in a forked child it may never be released.
     pub(super) links: Mutex<Option<Box<Links>>>,
 }
 
@@ -172,7 +173,7 @@ impl Node {
             shape,
             state: AtomicU8::new(LIVE),
             attached: AtomicBool::new(parent.is_none()),
-            generation: Generation::current().low_byte().into(),
+            process: ProcessMark::new(),
             timer: AtomicU32::new(Key::NONE.0),
             links: Mutex::new(context.into_links()),
             parent,
@@ -301,11 +302,11 @@ impl Node {
     }
 
     pub(super) fn with_links<T>(&self, work: impl FnOnce(&mut Links) -> T) -> T {
-        work(self.links.lock().get_or_insert_default())
+        work(self.lock_links().get_or_insert_default())
     }
 
     pub(super) fn read_extras<T>(&self, read: impl FnOnce(&Extras) -> T) -> Option<T> {
-        Some(read(self.links.lock().as_ref()?.extras.as_ref()?))
+        Some(read(self.lock_links().as_ref()?.extras.as_ref()?))
     }
 
     /// Adds a watcher and returns its place, unless the node has stopped.
@@ -339,7 +340,7 @@ impl Node {
 
     #[inline]
     pub(super) fn attach(self: &Arc<Self>) {
-        self.restart_inherited_timers();
+        self.repair_if_inherited();
         if let Some(parent) = &self.parent
             && !self.attached.load(Acquire)
         {
@@ -368,7 +369,7 @@ impl Node {
         let timer = Key(mem::replace(self.timer.get_mut(), Key::NONE.0));
         let parent = self.parent.take();
         let mut clock = Clock::System;
-        if let Some(links) = self.links.get_mut().take() {
+        if let Some(links) = self.take_links() {
             if let (Some(parent), Some(place)) = (&parent, links.place_in_parent) {
                 parent.unwatch(place);
             }

@@ -30,7 +30,7 @@ use super::cause::{Limit, Stop};
 use super::{Action, Hook};
 use crate::error::Error;
 use crate::primitives::atomic::AtomicU8;
-use crate::primitives::{Mutex, MutexGuard, PerProcess, Time, now};
+use crate::primitives::{Generation, Mutex, MutexGuard, PerProcess, Time, now};
 use crate::watchdog::{Fire, Target, Timer};
 
 const LOOK: u8 = 1;
@@ -59,6 +59,11 @@ pub(super) struct BlockedCall {
     pub(super) wake: Wake,
     pub(super) woken_by: Option<WokenBy>,
 }
+
+/// Where a call is in its thread's list. A forked child begins a new list, in which an index from
+/// before the fork would name another call.
+#[derive(Clone, Copy)]
+pub(super) struct CallIndex(Generation, u32);
 
 #[derive(Clone)]
 pub(super) enum Wake {
@@ -246,16 +251,19 @@ impl SlotOwner {
         self.raise();
     }
 
-    /// Returns its index.
     #[inline]
-    pub(super) fn push_call(&self, call: BlockedCall) -> usize {
+    pub(super) fn push_call(&self, call: BlockedCall) -> CallIndex {
         let calls = &mut self.slot.lock().calls;
         calls.push(call);
-        calls.len() - 1
+        CallIndex(Generation::current(), calls.len() as u32 - 1)
     }
 
-    pub(super) fn hook_at(&self, index: usize) -> Option<Arc<dyn Hook>> {
-        match &self.slot.lock().calls.get(index)?.wake {
+    pub(super) fn hook_at(&self, index: CallIndex) -> Option<Arc<dyn Hook>> {
+        let CallIndex(generation, index) = index;
+        if generation != Generation::current() {
+            return None;
+        }
+        match &self.slot.lock().calls.get(index as usize)?.wake {
             Wake::Hook(hook) => Some(hook.clone()),
             Wake::Kill(_) | Wake::Notify(_) => None,
         }

@@ -28,7 +28,7 @@ use crate::watchdog::{Fire, dispatch};
 
 pub(super) const LIVE: u8 = 0;
 const SPREADING: u8 = 1;
-const SETTLED: u8 = 2;
+pub(super) const SETTLED: u8 = 2;
 
 /// Children taken from a parent's list at a time, so that they are still in the cache when visited.
 const BATCH: usize = if cfg!(hardstop_loom) { 1 } else { 256 };
@@ -69,7 +69,7 @@ impl Node {
 
     #[inline]
     pub(super) fn check(self: &Arc<Self>) -> Result<(), Error> {
-        self.restart_inherited_timers();
+        self.repair_if_inherited();
         if self.is_live() {
             return Ok(());
         }
@@ -246,7 +246,7 @@ impl Node {
     }
 
     fn mark(self: &Arc<Self>, arriving: Stop, is_counted: bool, walk: &mut Walk) {
-        let mut links = self.links.lock();
+        let mut links = self.lock_links();
         if self.state.load(Acquire) == SETTLED {
             return;
         }

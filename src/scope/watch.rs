@@ -9,7 +9,7 @@ use std::mem;
 use std::sync::Arc;
 
 use super::current::Current;
-use super::slot::{BlockedCall, Wake, WokenBy};
+use super::slot::{BlockedCall, CallIndex, Wake, WokenBy};
 use super::watchers::{Place, Watcher};
 use super::{Token, with_current};
 use crate::error::Error;
@@ -105,7 +105,7 @@ impl Drop for OnStop {
 
 /// Lists a call that is under the current scope, and returns its index.
 #[inline]
-pub(super) fn list_call(current: &Current, wake: Wake) -> usize {
+pub(super) fn list_call(current: &Current, wake: Wake) -> CallIndex {
     let (pending, node) = current.pending_and_top();
     current.slot.push_call(BlockedCall {
         pending,
