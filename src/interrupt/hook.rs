@@ -105,7 +105,7 @@ impl<F: FnMut()> Interrupter<F> {
 }
 
 impl<F: FnMut() + Send + 'static> Hook for Interrupter<F> {
-    fn set_off(self: Arc<Self>, _: &Error) {
+    fn trigger(self: Arc<Self>, _: &Error) {
         if !self.state.lock().is_over {
             repeat_elsewhere(self, Interrupter::repeat);
         }

@@ -203,7 +203,7 @@ fn warn(cause: Option<Error>, spared: Option<String>) {
 }
 
 impl Hook for Cutter {
-    fn set_off(self: Arc<Self>, cause: &Error) {
+    fn trigger(self: Arc<Self>, cause: &Error) {
         // No hook thread has this cutter yet, so nobody holds the lock for long.
         let mut state = self.state.lock();
         if state.phase != Phase::Ended {

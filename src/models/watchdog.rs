@@ -184,6 +184,6 @@ fn a_finished_scope_leaves_no_timer_at_its_far_deadline() {
             advance(IDLE + MS);
             until_stopped(&after_the_timer);
         }
-        assert_eq!(crate::watchdog::activity().fired, 4);
+        assert_eq!(crate::watchdog::counters().fired, 4);
     });
 }

@@ -136,10 +136,10 @@ impl Helper {
     /// Stays awake for as long as jobs keep coming, even if other helpers get to them first.
     fn search(&self, searchers: usize) -> Option<PendingJob> {
         let pool = &*self.pool;
-        let is_worth_a_look = || pool.is_worth_a_look.load(Relaxed);
+        let has_work_hint = || pool.has_work_hint.load(Relaxed);
         let may_spin = spin::has_room_for(searchers);
         loop {
-            let saw_a_job = may_spin && self.spinner.spin(&pool.contention, is_worth_a_look);
+            let saw_a_job = may_spin && self.spinner.spin(&pool.contention, has_work_hint);
             let state = pool.state.lock();
             if !saw_a_job || state.has_pending() || state.phase != Phase::Open {
                 return self.take_or_sleep(state);

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::keys::Key;
+use super::keys::CallKey;
 use crate::diagnostics::Span;
 use crate::error::Error;
 use crate::panics::{self, Payload};
@@ -39,7 +39,7 @@ pub(super) enum Status {
 /// The part of a job that does not depend on its types.
 pub(super) struct Header {
     pub(super) token: Token,
-    pub(super) key: Key,
+    pub(super) key: CallKey,
     pub(super) location: &'static Location<'static>,
     /// Names the jobs that the caller was working for. See `lineage.rs`.
     pub(super) caller_tag: Option<Tag>,

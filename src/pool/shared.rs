@@ -13,7 +13,7 @@ use crossbeam_utils::CachePadded;
 
 use super::abandon::stopped_among;
 use super::job::{Job, Status};
-use super::keys::Key;
+use super::keys::CallKey;
 use super::spin::{Contention, Spinner};
 use super::state::{Phase, State};
 use super::stopped::StoppedJobs;
@@ -32,7 +32,7 @@ pub(super) struct Shared {
     /// Padded, so that reading the other fields does not fetch a line that every call writes.
     pub(super) state: CachePadded<Mutex<State>>,
     /// Tells searching helpers when to take the lock. It is only a hint: they look before they sleep.
-    pub(super) is_worth_a_look: CachePadded<AtomicBool>,
+    pub(super) has_work_hint: CachePadded<AtomicBool>,
     /// Notified when a job leaves the pool, if anybody waits for that.
     pub(super) departed: Arc<Signal>,
     pub(super) stopped: Arc<StoppedJobs>,
@@ -51,7 +51,7 @@ struct Refusal {
     /// Stuck helpers count towards the limit that was reached.
     blames_stuck: bool,
     /// The key whose limit it was, unless it was the whole pool's.
-    key: Key,
+    key: CallKey,
 }
 
 impl Shared {
@@ -62,7 +62,7 @@ impl Shared {
             caller_spinner: Spinner::default(),
             contention: Contention::default(),
             state: CachePadded::default(),
-            is_worth_a_look: CachePadded::default(),
+            has_work_hint: CachePadded::default(),
             departed: Arc::default(),
             stopped: Arc::default(),
             stuck_warning: Warning::new(),
@@ -78,11 +78,11 @@ impl Shared {
 
     /// Admits `job`. `Ok(true)` if a helper is awake to take it.
     ///
-    /// `is_attended` says that the caller waits for the job, and so abandons it if it stops.
+    /// `caller_waits` says that the caller waits for the job, and so abandons it if it stops.
     pub(super) fn submit(
         self: &Arc<Self>,
         job: Arc<dyn Job>,
-        is_attended: bool,
+        caller_waits: bool,
     ) -> Result<bool, Error> {
         self.abandon_listed();
         let live = job.header().token.check();
@@ -95,7 +95,7 @@ impl Shared {
             Ok(admission) => admission == Admission::Queued,
             Err(refusal) => return Err(self.refuse(state, refusal)),
         };
-        let needs_watch = is_queued || (job.header().key.is_some() && !is_attended);
+        let needs_watch = is_queued || (job.header().key.is_some() && !caller_waits);
         let watched = needs_watch.then(|| job.clone());
         state.push_job(job, is_queued);
         let is_helper_awake = state.searching() > 0;
@@ -109,10 +109,10 @@ impl Shared {
     /// Releases the lock after a change to the pending jobs or to what helpers are doing.
     pub(super) fn unlock_and_wake(&self, mut state: MutexGuard<'_, State>) {
         let wakeups = state.helpers_to_wake();
-        let is_worth_a_look = state.has_pending() || state.phase != Phase::Open;
+        let has_work_hint = state.has_pending() || state.phase != Phase::Open;
         // An unchanged value is not stored, since that would take the line from every searcher.
-        if self.is_worth_a_look.load(Relaxed) != is_worth_a_look {
-            self.is_worth_a_look.store(is_worth_a_look, Relaxed);
+        if self.has_work_hint.load(Relaxed) != has_work_hint {
+            self.has_work_hint.store(has_work_hint, Relaxed);
         }
         drop(state);
         for wakeup in wakeups {

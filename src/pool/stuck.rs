@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::job::{Job, Status};
-use super::keys::Key;
+use super::keys::CallKey;
 use super::shared::Shared;
 use crate::error::Error;
 use crate::interrupt::cut;
@@ -21,7 +21,7 @@ use crate::sys::threads::ThreadId;
 #[derive(Clone, Debug)]
 pub struct StuckCall {
     location: &'static Location<'static>,
-    key: Key,
+    key: CallKey,
     overdue: Duration,
     waiting_on: Option<String>,
 }
@@ -109,7 +109,7 @@ pub(super) fn list(pool: &Arc<Shared>) -> Vec<StuckCall> {
 }
 
 /// Logs a refusal that stuck helpers caused. `key` is the one whose limit was reached, if any.
-pub(super) fn warn(pool: &Arc<Shared>, refusal: &Error, key: &Key) {
+pub(super) fn warn(pool: &Arc<Shared>, refusal: &Error, key: &CallKey) {
     let mut jobs = stuck_jobs(pool);
     jobs.retain(|stuck| key.is_none() || stuck.job.header().key == *key);
     let (name, count) = (&pool.options.name, jobs.len());

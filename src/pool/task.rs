@@ -40,7 +40,7 @@ pub struct Task<T> {
     job: Arc<dyn TypedJob<T>>,
     is_worth_spinning: bool,
     /// Joined or detached, so `drop` has nothing to do.
-    is_settled: bool,
+    is_consumed: bool,
 }
 
 /// Runs `work` on a helper, and waits until it ends or the job's token stops.
@@ -72,7 +72,7 @@ pub(super) fn spawn<T: Send + 'static>(
         is_worth_spinning: pool.submit(job.clone(), false)?,
         pool: pool.clone(),
         job,
-        is_settled: false,
+        is_consumed: false,
     })
 }
 
@@ -108,7 +108,7 @@ impl<T> Task<T> {
     /// A panic in the work resumes here.
     pub fn join(mut self) -> Result<T, Error> {
         self.wait()?;
-        self.is_settled = true;
+        self.is_consumed = true;
         Ok(take_value(&*self.job))
     }
 
@@ -128,7 +128,7 @@ impl<T> Task<T> {
     /// Lets the work run on with nobody waiting for it. Its scope still applies.
     pub fn detach(mut self) {
         if !self.pool.is_inherited() {
-            self.is_settled = true;
+            self.is_consumed = true;
             self.pool.detach(&*self.job);
         }
     }
@@ -140,7 +140,7 @@ impl<T> Task<T> {
 
 impl<T> Drop for Task<T> {
     fn drop(&mut self) {
-        if self.is_settled {
+        if self.is_consumed {
             return;
         }
         if self.pool.is_inherited() {

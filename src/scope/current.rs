@@ -51,7 +51,7 @@ pub(super) struct Current {
     pub(super) tag: RefCell<Option<Tag>>,
     /// Where the slot lists the innermost `interrupt`, unless the thread is in something that it
     /// must leave alone.
-    pub(super) exposed_to: Cell<Option<CallIndex>>,
+    pub(super) active_interrupt: Cell<Option<CallIndex>>,
 }
 
 struct Entry {
@@ -83,7 +83,7 @@ impl Current {
             stack: RefCell::default(),
             last_left: Cell::new(None),
             tag: RefCell::new(None),
-            exposed_to: Cell::new(None),
+            active_interrupt: Cell::new(None),
         }
     }
 
@@ -137,7 +137,7 @@ impl Current {
 
     /// Runs `work` with the deadline in force.
     #[inline]
-    pub(super) fn tightened<T>(
+    pub(super) fn with_limit<T>(
         &self,
         when: When,
         location: &'static Location<'static>,

@@ -13,14 +13,14 @@ use std::sync::Arc;
 
 use super::current::Current;
 use super::slot::{CallIndex, Wake};
-use super::watch::{ensure_heard, list_call};
+use super::watch::{ensure_wakeup, list_call};
 use super::with_current;
 use crate::error::Error;
 
 /// The other thread's side of a call.
 pub(crate) trait Hook: Send + Sync {
     /// Has a hook thread begin. It may run on the watchdog, and just after [`Hook::end`].
-    fn set_off(self: Arc<Self>, cause: &Error);
+    fn trigger(self: Arc<Self>, cause: &Error);
 
     /// Lets nothing more begin, and says what was cut.
     fn end(&self) -> Option<String>;
@@ -52,14 +52,15 @@ pub(crate) fn hooked<T>(
         let mut call = HookedCall {
             current,
             is_listed: true,
-            set_off: None,
+            triggered: None,
         };
-        let outcome = ensure_heard(current).map(|()| {
-            let _exposure = (kind == HookKind::Cuts).then(|| current.expose_to(Some(index)));
+        let outcome = ensure_wakeup(current).map(|()| {
+            let _interrupt =
+                (kind == HookKind::Cuts).then(|| current.switch_interrupt(Some(index)));
             work()
         });
         let unused = call.unlist();
-        let cut = call.set_off.as_ref().and_then(|hook| hook.end());
+        let cut = call.triggered.as_ref().and_then(|hook| hook.end());
         let verdict = current.check_at(current.now_if_limited());
         let verdict = verdict.map_err(|cause| cause.while_waiting_on(cut));
         // A value that has lost is dropped here, before `call` waits: the hook may need its lock.
@@ -71,7 +72,7 @@ pub(crate) fn hooked<T>(
 struct HookedCall<'a> {
     current: &'a Current,
     is_listed: bool,
-    set_off: Option<Arc<dyn Hook>>,
+    triggered: Option<Arc<dyn Hook>>,
 }
 
 impl HookedCall<'_> {
@@ -86,7 +87,7 @@ impl HookedCall<'_> {
         if call.woken_by.is_none() {
             return Some(hook);
         }
-        self.set_off = Some(hook);
+        self.triggered = Some(hook);
         None
     }
 }
@@ -97,7 +98,7 @@ impl Drop for HookedCall<'_> {
         if self.is_listed {
             self.unlist();
         }
-        if let Some(hook) = &self.set_off {
+        if let Some(hook) = &self.triggered {
             hook.end();
             hook.join();
         }
@@ -105,7 +106,7 @@ impl Drop for HookedCall<'_> {
 }
 
 /// Gives the thread back to the enclosing `interrupt`, on return or on a panic.
-pub(super) struct Exposure<'a> {
+pub(super) struct InterruptGuard<'a> {
     current: &'a Current,
     outer: Option<CallIndex>,
 }
@@ -114,12 +115,12 @@ impl Current {
     /// Pauses the enclosing `interrupt`, if there is one, and puts the listed call `inner` in its
     /// place.
     #[inline]
-    pub(super) fn expose_to(&self, inner: Option<CallIndex>) -> Exposure<'_> {
-        let outer = self.exposed_to.replace(inner);
+    pub(super) fn switch_interrupt(&self, inner: Option<CallIndex>) -> InterruptGuard<'_> {
+        let outer = self.active_interrupt.replace(inner);
         if let Some(index) = outer {
             self.set_paused(index, true);
         }
-        Exposure {
+        InterruptGuard {
             current: self,
             outer,
         }
@@ -132,13 +133,13 @@ impl Current {
     }
 }
 
-impl Drop for Exposure<'_> {
+impl Drop for InterruptGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         if let Some(index) = self.outer {
             self.current.set_paused(index, false);
         }
-        self.current.exposed_to.set(self.outer);
+        self.current.active_interrupt.set(self.outer);
     }
 }
 
@@ -147,7 +148,7 @@ impl Drop for Exposure<'_> {
 #[inline]
 pub(crate) fn own_wait<T>(wait: impl FnOnce() -> T) -> T {
     with_current(|current| {
-        let _exposure = current.expose_to(None);
+        let _interrupt = current.switch_interrupt(None);
         wait()
     })
 }

@@ -76,7 +76,7 @@ pub fn with_timeout_from<T>(
     timeout: Duration,
     work: impl FnOnce() -> T,
 ) -> T {
-    with_current(|current| current.tightened(When::After(timeout), location, work))
+    with_current(|current| current.with_limit(When::After(timeout), location, work))
 }
 
 /// Like [`with_timeout`], for a scope that stops at `deadline`.
@@ -91,7 +91,7 @@ pub fn with_timeout_from<T>(
 #[track_caller]
 pub fn with_deadline<T>(deadline: Instant, work: impl FnOnce() -> T) -> T {
     let location = Location::caller();
-    with_current(|current| current.tightened(When::At(deadline), location, work))
+    with_current(|current| current.with_limit(When::At(deadline), location, work))
 }
 
 /// Runs `work` cut off from the current scope, for clean-up that must happen after a stop.
@@ -112,7 +112,7 @@ pub fn shield<T>(work: impl FnOnce() -> T) -> T {
         let context = current.untagged_context();
         let is_manual = context.clock.is_manual();
         let keeps_clock = is_manual.then(|| Node::without_deadline(None, context));
-        let _exposure = current.expose_to(None);
+        let _interrupt = current.switch_interrupt(None);
         let _frame = current.isolate(keeps_clock);
         work()
     })

@@ -239,7 +239,7 @@ impl Node {
             // An enclosing scope that has stopped keeps the cause that it has reported.
             let shape = Shape::new(0, false, &context);
             let node = Node::allocate(None, context, first.limit, shape);
-            node.spread(node.dated(&second, &stop), false);
+            node.spread(node.stop_on_own_clock(&second, &stop), false);
             return node;
         }
         let node = Node::at_depth(depth, Some(first), context, Limit::NONE);

@@ -33,7 +33,7 @@ use crate::primitives::atomic::AtomicU8;
 use crate::primitives::{Generation, Mutex, MutexGuard, PerProcess, Time, now};
 use crate::watchdog::{Fire, Target, Timer};
 
-const LOOK: u8 = 1;
+const RECHECK: u8 = 1;
 const TIMER: u8 = 2;
 
 /// Aligned so that `check` reads a cache line that no other thread writes until a stop.
@@ -86,14 +86,14 @@ type Notifications = SmallVec<[(Wake, Error); 1]>;
 impl Slot {
     pub(super) fn raise(&self) {
         // Release: whoever lowers the flag must see the stop that raised it.
-        self.flag.fetch_or(LOOK, Release);
+        self.flag.fetch_or(RECHECK, Release);
     }
 
     /// Wakes the calls that are under the node at `address`. The flag must have been raised.
     pub(super) fn node_stopped(&self, address: usize, stop: &Stop) {
         let mut notifications = Notifications::new();
         let mut state = self.lock();
-        for call in state.sleeping().filter(|call| call.node == address) {
+        for call in state.unwoken_calls().filter(|call| call.node == address) {
             // The call's own deadline came first if it passed, unnoticed, before this stop.
             if call.pending.at <= stop.at {
                 call.expire(&mut notifications);
@@ -110,7 +110,7 @@ impl Slot {
     pub(super) fn deadline_passed(&self, at: Time) -> bool {
         let mut notifications = Notifications::new();
         let mut state = self.lock();
-        for call in state.sleeping().filter(|call| call.pending.at == at) {
+        for call in state.unwoken_calls().filter(|call| call.pending.at == at) {
             call.expire(&mut notifications);
         }
         let by_deadline = Some(WokenBy::PendingDeadline);
@@ -139,7 +139,7 @@ impl Fire for Slot {
         // Under the lock, so that an owner who sees the flag finds that the timer needs setting.
         self.flag.fetch_or(TIMER, Release);
         state.timer.fired(now);
-        for call in state.sleeping() {
+        for call in state.unwoken_calls() {
             if call.pending.at <= now {
                 call.expire(&mut notifications);
             } else {
@@ -157,7 +157,7 @@ fn notify(notifications: Notifications) {
     for (wake, cause) in notifications {
         match wake {
             Wake::Kill(action) | Wake::Notify(action) => action.stopped(&cause),
-            Wake::Hook(hook) => hook.set_off(&cause),
+            Wake::Hook(hook) => hook.trigger(&cause),
         }
     }
 }
@@ -170,7 +170,7 @@ impl State {
         })
     }
 
-    fn sleeping(&mut self) -> impl Iterator<Item = &mut BlockedCall> {
+    fn unwoken_calls(&mut self) -> impl Iterator<Item = &mut BlockedCall> {
         self.calls.iter_mut().filter(|call| call.woken_by.is_none())
     }
 }

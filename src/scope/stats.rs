@@ -33,14 +33,14 @@ pub struct Stats {
 /// assert!(hardstop::stats().cancels > before);
 /// ```
 pub fn stats() -> Stats {
-    let activity = watchdog::activity();
-    let mean = activity.total_lateness.as_nanos() / u128::from(activity.fired.max(1));
+    let counters = watchdog::counters();
+    let mean = counters.total_lateness.as_nanos() / u128::from(counters.fired.max(1));
     Stats {
         timeouts: TIMEOUTS.load(Relaxed),
         cancels: CANCELS.load(Relaxed),
-        wakeups: activity.wakeups,
+        wakeups: counters.wakeups,
         mean_lateness: Duration::from_nanos(u64::try_from(mean).unwrap_or(u64::MAX)),
-        max_lateness: activity.max_lateness,
+        max_lateness: counters.max_lateness,
     }
 }
 

@@ -39,7 +39,7 @@ struct Walk {
     /// Children to visit. Those of the last entry of `spreading` come last.
     children: Vec<Arc<Node>>,
     spreading: Vec<Spreading>,
-    listeners: SmallVec<[(Listener, Stop); 1]>,
+    to_notify: SmallVec<[(ToNotify, Stop); 1]>,
     wakers: dispatch::Wakers,
 }
 
@@ -53,7 +53,7 @@ struct Spreading {
     more: Option<Place>,
 }
 
-enum Listener {
+enum ToNotify {
     /// A thread, with the node that it is under.
     Thread(Arc<Slot>, Arc<Node>),
     Action(Arc<dyn Action>),
@@ -198,13 +198,13 @@ impl Node {
 
     /// Takes on the stop of a parent that could not push it here.
     pub(super) fn follow(self: &Arc<Self>, parent: &Arc<Node>) {
-        let stop = self.dated(parent, &parent.settle_recorded());
+        let stop = self.stop_on_own_clock(parent, &parent.settle_recorded());
         self.spread(stop, false);
     }
 
     /// A parent's stop, on this node's clock.
     #[inline]
-    pub(super) fn dated(&self, parent: &Node, stop: &Stop) -> Stop {
+    pub(super) fn stop_on_own_clock(&self, parent: &Node, stop: &Stop) -> Stop {
         let (clock, mut stop) = (self.clock(), stop.clone());
         if clock != parent.clock() {
             stop.at = clock.now();
@@ -220,7 +220,11 @@ impl Node {
             if walk.children.len() > parent.first_child
                 && let Some(child) = walk.children.pop()
             {
-                child.mark(child.dated(&parent.node, &parent.stop), false, &mut walk);
+                child.mark(
+                    child.stop_on_own_clock(&parent.node, &parent.stop),
+                    false,
+                    &mut walk,
+                );
             } else if let Some(start) = parent.more {
                 // A stopped node takes no new watcher, so none is missed between two batches.
                 let take = |links: &mut Links| {
@@ -234,10 +238,10 @@ impl Node {
                 walk.spreading.pop();
             }
         }
-        for (listener, stop) in &walk.listeners {
-            match listener {
-                Listener::Thread(slot, node) => slot.node_stopped(node.address(), stop),
-                Listener::Action(action) => action.stopped(&stop.cause),
+        for (target, stop) in &walk.to_notify {
+            match target {
+                ToNotify::Thread(slot, node) => slot.node_stopped(node.address(), stop),
+                ToNotify::Action(action) => action.stopped(&stop.cause),
             }
         }
         if !walk.wakers.is_empty() {
@@ -265,14 +269,14 @@ impl Node {
                 Watcher::Thread(slot) => {
                     slot.raise();
                     if is_first {
-                        let thread = Listener::Thread(slot.clone(), self.clone());
-                        walk.listeners.push((thread, stop.clone()));
+                        let thread = ToNotify::Thread(slot.clone(), self.clone());
+                        walk.to_notify.push((thread, stop.clone()));
                     }
                 }
                 Watcher::Action(action, generation) => {
                     if is_first && *generation == Generation::current() {
-                        let action = Listener::Action(action.clone());
-                        walk.listeners.push((action, stop.clone()));
+                        let action = ToNotify::Action(action.clone());
+                        walk.to_notify.push((action, stop.clone()));
                     }
                 }
                 Watcher::Waker(waker) => {

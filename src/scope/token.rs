@@ -97,7 +97,7 @@ impl Token {
     pub fn run_isolated<T>(&self, work: impl FnOnce() -> T) -> T {
         with_current(|current| {
             let _tagged = self.0.tag().map(|tag| current.set_tag(tag));
-            let _exposure = current.expose_to(None);
+            let _interrupt = current.switch_interrupt(None);
             let _frame = current.isolate(Some(self.0.clone()));
             work()
         })

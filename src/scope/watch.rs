@@ -79,7 +79,7 @@ impl OnStop {
     pub(crate) fn notify(action: Arc<dyn Action>) -> Result<OnStop, Error> {
         with_current(|current| {
             let on_stop = OnStop::list(current, Wake::Notify(action));
-            ensure_heard(current).map(|()| on_stop)
+            ensure_wakeup(current).map(|()| on_stop)
         })
     }
 
@@ -117,7 +117,7 @@ pub(super) fn list_call(current: &Current, wake: Wake) -> CallIndex {
 
 /// Makes sure that a stop will find the call that has just been listed, or fails if it has come.
 #[inline]
-pub(super) fn ensure_heard(current: &Current) -> Result<(), Error> {
+pub(super) fn ensure_wakeup(current: &Current) -> Result<(), Error> {
     if !current.slot.is_raised() {
         return Ok(());
     }
@@ -155,7 +155,7 @@ pub(crate) fn guarded<T>(kill: Arc<dyn Action>, work: impl FnOnce() -> T) -> Res
             return Ok(work());
         }
         let on_stop = OnStop::list(current, Wake::Kill(kill));
-        let outcome = ensure_heard(current).map(|()| work());
+        let outcome = ensure_wakeup(current).map(|()| work());
         // Disarm before the verdict. The other way round, a stop in between would kill and yet
         // leave an `Ok`.
         let call = on_stop.take_call(current);

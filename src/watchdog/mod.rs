@@ -12,7 +12,7 @@ use std::sync::{Arc, Weak};
 
 pub(crate) use clock::Clock;
 pub(crate) use manual::ManualClock;
-pub(crate) use thread::activity;
+pub(crate) use thread::counters;
 pub(crate) use timer::Timer;
 pub(crate) use wheel::Key;
 

@@ -55,7 +55,7 @@ struct Shard {
     was_used: bool,
     /// Whether a visit has been asked for because it became empty.
     has_reported_empty: bool,
-    activity: Activity,
+    counters: Counters,
 }
 
 struct Control {
@@ -70,7 +70,7 @@ struct Control {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Activity {
+pub(crate) struct Counters {
     pub(crate) wakeups: u64,
     pub(crate) fired: u64,
     pub(crate) total_lateness: Duration,
@@ -84,7 +84,7 @@ pub(super) fn schedule(at: Time, target: Target) -> Result<Key, Error> {
     let watchdog = WATCHDOG.get();
     let number = match OWN_SHARD.try_with(Cell::get) {
         Ok(Some(number)) => number,
-        _ => watchdog.welcome_thread(),
+        _ => watchdog.assign_shard(),
     };
     let tick = at.nanos_since(Time(0)).div_ceil(TICK_NANOS);
     let mut shard = watchdog.shards[number].lock();
@@ -107,14 +107,14 @@ pub(super) fn unschedule(key: Key, is_mine: impl FnOnce(&Target) -> bool) {
     }
 }
 
-pub(crate) fn activity() -> Activity {
+pub(crate) fn counters() -> Counters {
     let watchdog = WATCHDOG.get();
-    let mut total = Activity {
+    let mut total = Counters {
         wakeups: watchdog.control.lock().wakeups,
-        ..Activity::default()
+        ..Counters::default()
     };
     for shard in &watchdog.shards {
-        let part = shard.lock().activity;
+        let part = shard.lock().counters;
         total.fired += part.fired;
         total.total_lateness = total.total_lateness.saturating_add(part.total_lateness);
         total.max_lateness = total.max_lateness.max(part.max_lateness);
@@ -147,7 +147,7 @@ impl Watchdog {
     /// Gives the calling thread its shard. If a thread of low priority started the watchdog, the
     /// first one that can do better replaces it.
     #[cold]
-    fn welcome_thread(&self) -> usize {
+    fn assign_shard(&self) -> usize {
         let number = self.next_shard.fetch_add(1, Relaxed) % SHARDS;
         let _ = OWN_SHARD.try_with(|own| own.set(Some(number)));
         if cfg!(not(hardstop_loom)) {
@@ -252,7 +252,7 @@ impl Shard {
             visit_by: Time::NEVER,
             was_used: false,
             has_reported_empty: false,
-            activity: Activity::default(),
+            counters: Counters::default(),
         }
     }
 
@@ -266,7 +266,7 @@ impl Shard {
             let target = self.wheel.remove_if(key, |_| true).expect("it is due");
             prefetch(target.as_ptr().cast());
             due.push(target);
-            self.activity.record(now.since(time_of(tick)));
+            self.counters.record(now.since(time_of(tick)));
         }
         let has_more = due.len() == BATCH || (due.is_empty() && self.wheel.prepare(BATCH));
         self.visit_by = if has_more {
@@ -280,7 +280,7 @@ impl Shard {
     }
 }
 
-impl Activity {
+impl Counters {
     fn record(&mut self, lateness: Duration) {
         self.fired += 1;
         self.total_lateness = self.total_lateness.saturating_add(lateness);
