@@ -7,7 +7,7 @@
 //! Locks: `Cutter::state` is taken before those that ending a process tree needs. The logger is
 //! called with it released.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,9 +34,9 @@ static BLIND_WARNING: Warning = Warning::new();
 static HAS_TESTED_VIEW: Global<Mutex<bool>> = Global::new(Mutex::default);
 
 per_thread! {
-    /// The cutter of this thread's last call, so that the next needs no allocation. In a forked
-    /// child it would look at the wrong thread.
-    static SPARE: Cell<Option<(Generation, Arc<dyn Hook>)>> = const { Cell::new(None) };
+    /// The cutters of this thread's earlier calls, one for each level of nesting, so that the next
+    /// needs no allocation and no system call. In a forked child they would look at the wrong thread.
+    static SPARES: RefCell<Vec<(Generation, Arc<dyn Hook>)>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Runs foreign blocking code on this thread. When the current scope stops, cuts whatever it is
@@ -91,12 +91,14 @@ pub fn interrupt<T>(work: impl FnOnce() -> T) -> Result<T, Error> {
         return Ok(work());
     }
     let generation = Generation::current();
-    let cutter = match SPARE.try_with(Cell::take) {
+    let cutter = match SPARES.try_with(|spares| spares.borrow_mut().pop()) {
         Ok(Some((made_in, cutter))) if made_in == generation => cutter,
         _ => Cutter::for_this_thread(),
     };
     let (outcome, unused) = scope::hooked(cutter, HookKind::Cuts, work);
-    let _ = SPARE.try_with(|spare| spare.set(unused.map(|cutter| (generation, cutter))));
+    if let Some(cutter) = unused {
+        let _ = SPARES.try_with(|spares| spares.borrow_mut().push((generation, cutter)));
+    }
     outcome
 }
 

@@ -241,6 +241,21 @@ fn a_drain_racing_a_cancel_leaves_the_job_alone() {
     });
 }
 
+/// The work is dropped by the helper if that takes the job first, and otherwise by a hook thread.
+#[test]
+fn a_drain_waits_until_work_that_never_started_has_been_dropped() {
+    reach_within(2, [()], || {
+        let (pool, token, dropped) = (Pool::new(1), Token::root(), Event::default());
+        let value = Value(dropped.clone());
+        let task = token.run(|| pool.spawn_keyed("a", || drop(value)));
+        task.unwrap().detach();
+        token.cancel();
+        assert_eq!(pool.stats().queued, 0);
+        pool.drain().unwrap();
+        assert!(dropped.is_set());
+    });
+}
+
 /// Nobody waits for the task, so `stats` has to find that it stopped.
 #[test]
 fn a_detached_task_that_stops_is_counted_once_and_frees_its_key() {

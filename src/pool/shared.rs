@@ -264,6 +264,7 @@ impl Shared {
     }
 
     pub(super) fn stats(self: &Arc<Self>) -> PoolStats {
+        self.abandon_listed();
         let mut state = self.state.lock();
         self.abandon_stopped(&mut state);
         state.stats()

@@ -10,7 +10,7 @@ use crate::error::Error;
 /// Yields the cause when a token stops. From [`Token::stopped`].
 ///
 /// A cancel calls the waker on the cancelling thread. A deadline calls it on a thread that all
-/// wakers share, never on the watchdog.
+/// wakers share, or on one of yours that notices the deadline first, and never on the watchdog.
 #[derive(Debug)]
 #[must_use = "futures do nothing unless polled"]
 pub struct WaitForStop {

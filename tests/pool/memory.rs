@@ -56,6 +56,22 @@ fn a_call_allocates_only_its_job_and_its_token() {
     });
 }
 
+/// Making a new cutter also costs a system call, which `interrupt` must not make until a stop.
+#[test]
+fn an_interrupt_inside_an_interrupting_pool_allocates_nothing() {
+    const CALLS: usize = 200;
+    in_own_process(|| {
+        let pool = Pool::builder().max_threads(1).interrupt(true).build();
+        let work = || hardstop::interrupt(|| ()).unwrap();
+        let calls = || (0..CALLS).for_each(|_| pool.call(HOUR, work).unwrap());
+        calls();
+        let before = ALLOCATIONS.load(Relaxed);
+        calls();
+        let made = ALLOCATIONS.load(Relaxed) - before;
+        assert!(made <= 3 * CALLS + 20, "{made}");
+    });
+}
+
 #[derive(Clone)]
 struct Chain {
     pool: Pool,

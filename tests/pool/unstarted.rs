@@ -75,3 +75,12 @@ fn work_does_not_pile_up_behind_a_drop_that_never_ends() {
     assert_eq!(with_timeout(PATIENCE, || pool.drain()), Ok(()));
     assert_eq!(Arc::strong_count(&counted), 1);
 }
+
+#[test]
+fn stats_do_not_count_it_as_queued() {
+    let (pool, helper) = busy_pool();
+    queue_and_stop(&pool, || ());
+    let stats = pool.stats();
+    assert_eq!((stats.queued, stats.cancelled), (0, 1));
+    helper.open();
+}
