@@ -5,7 +5,7 @@
 //! if it is the one who noticed. Anybody else leaves it to a hook thread: the `Drop` is user code,
 //! which must not delay an unrelated caller, or run under that caller's locks, scope and `interrupt`.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,12 +14,16 @@ use super::job::{Job, Status};
 use super::shared::Shared;
 use super::state::State;
 use crate::primitives::{MutexGuard, now, tuning};
+use crate::scope;
 use crate::watchdog::dispatch;
 
 /// How long a helper whose work has just been stopped gets to return before a call is refused.
 const RETURN_GRACE: Duration = tuning(Duration::from_millis(1));
 /// The same, where another thread must first wake up and cut what the work waits on.
 const INTERRUPT_GRACE: Duration = tuning(Duration::from_millis(20));
+/// How long a caller waits for the hook thread to finish dropping its work. It has a limit because
+/// that `Drop` may be what is calling, if the work owned its own task.
+const DROP_GRACE: Duration = tuning(Duration::from_millis(100));
 /// How many more jobs than the queue holds may wait for the hook thread. Past that, callers drop
 /// the work after all, so that a `Drop` that never returns cannot make memory grow without limit.
 const EXTRA_BACKLOG: usize = 1024;
@@ -28,8 +32,10 @@ const EXTRA_BACKLOG: usize = 1024;
 #[derive(Default)]
 pub(super) struct Unstarted {
     pub(super) undropped: usize,
-    /// Those of them that are left to the hook thread.
-    backlog: VecDeque<Arc<dyn Job>>,
+    /// Those of them that are left to the hook thread, by job number.
+    backlog: BTreeMap<u64, Arc<dyn Job>>,
+    /// The one that the hook thread is dropping.
+    being_dropped: Option<u64>,
     has_hook_thread: bool,
 }
 
@@ -38,8 +44,8 @@ pub(super) struct Unstarted {
 enum Progress {
     /// The caller must see to it that `drop_work` is called.
     Unstarted,
-    /// A helper has it, or somebody else has given it up.
-    Taken,
+    Started,
+    AlreadyGivenUp,
     Finished,
 }
 
@@ -47,11 +53,28 @@ impl Shared {
     /// Gives up a job whose token has stopped, unless it has finished. Says whether it had. If it
     /// has not started, its work is dropped on this thread.
     pub(super) fn abandon(&self, job: &dyn Job) -> bool {
-        let progress = self.give_up(job);
-        if progress == Progress::Unstarted {
-            self.drop_work(job);
+        match self.give_up(job) {
+            Progress::Unstarted => self.drop_work(job),
+            Progress::AlreadyGivenUp => self.reclaim(job),
+            Progress::Started => {}
+            Progress::Finished => return true,
         }
-        progress == Progress::Finished
+        false
+    }
+
+    /// Sees to it that work which was left to the hook thread is gone when its own caller returns.
+    fn reclaim(&self, job: &dyn Job) {
+        let (header, mut state) = (job.header(), self.state.lock());
+        if let Some(job) = state.unstarted.backlog.remove(&header.number()) {
+            drop(state);
+            self.drop_work(&*job);
+        } else if state.unstarted.being_dropped == Some(header.number()) {
+            state.departures.waiting_for_one += 1;
+            drop(state);
+            let is_dropped = || header.status() == Status::Finished;
+            let _ = scope::block_on(&self.departed, now().plus(DROP_GRACE), is_dropped);
+            self.state.lock().departures.waiting_for_one -= 1;
+        }
     }
 
     /// Gives up the queued and keyed jobs that have stopped.
@@ -95,7 +118,7 @@ impl Shared {
             let stopped_scope = &job.header().token;
             return stopped_scope.run_isolated(|| self.drop_work(&*job));
         }
-        state.unstarted.backlog.push_back(job);
+        state.unstarted.backlog.insert(job.header().number(), job);
         if !mem::replace(&mut state.unstarted.has_hook_thread, true) {
             drop(state);
             let pool = self.clone();
@@ -105,9 +128,11 @@ impl Shared {
 
     fn drop_backlog(&self) {
         let mut state = self.state.lock();
-        while let Some(job) = state.unstarted.backlog.pop_front() {
+        while let Some((number, job)) = state.unstarted.backlog.pop_first() {
+            state.unstarted.being_dropped = Some(number);
             MutexGuard::unlocked(&mut state, move || self.drop_work(&*job));
         }
+        state.unstarted.being_dropped = None;
         state.unstarted.has_hook_thread = false;
     }
 
@@ -117,7 +142,7 @@ impl Shared {
         let mut state = self.state.lock();
         match header.status() {
             Status::Finished => return Progress::Finished,
-            Status::Abandoned => return Progress::Taken,
+            Status::Abandoned => return Progress::AlreadyGivenUp,
             Status::Awaited | Status::Detached => state.count(cause.as_ref().copied()),
         }
         header.set_status(Status::Abandoned);
@@ -126,7 +151,7 @@ impl Shared {
             state.keys.mark_stuck(&header.key);
             state.grace_ends = Some(now().plus(self.grace()));
             state.has_warned = false;
-            return Progress::Taken;
+            return Progress::Started;
         }
         state.keys.remove(&header.key, false);
         state.unstarted.undropped += 1;

@@ -84,3 +84,18 @@ fn stats_do_not_count_it_as_queued() {
     assert_eq!((stats.queued, stats.cancelled), (0, 1));
     helper.open();
 }
+
+#[test]
+fn a_task_is_not_joined_before_its_work_has_been_dropped() {
+    let (pool, helper) = busy_pool();
+    for _ in 0..200 {
+        let (token, counted) = (Token::root(), Arc::new(()));
+        let owned = counted.clone();
+        let task = token.run(|| pool.spawn(move || drop(owned))).unwrap();
+        token.cancel();
+        assert_eq!(pool.stats().queued, 0);
+        cancelled(task.join());
+        assert_eq!(Arc::strong_count(&counted), 1);
+    }
+    helper.open();
+}
