@@ -98,6 +98,18 @@ fn a_cancel_finds_a_call_whether_or_not_the_thread_was_listed() {
 }
 
 #[test]
+fn a_call_under_a_cancelled_token_is_never_killed_for_a_later_deadline() {
+    explore(|| {
+        let token = Token::root();
+        token.cancel();
+        let mover = spawn(|| advance(4 * MS));
+        let cause = token.run(|| with_timeout(2 * MS, || blocked(|| ())));
+        assert_eq!(word(&Err::<(), _>(cause)), "cancelled");
+        mover.join().unwrap();
+    });
+}
+
+#[test]
 fn a_cancel_that_races_a_pending_deadline_leaves_the_call_and_its_scope_one_cause() {
     reach(words(["cancelled", "timeout"]), || {
         let root = Token::root();

@@ -250,6 +250,18 @@ impl Current {
         }
     }
 
+    /// Fixes this scope's cause, if the top node has stopped. A call that was listed first could
+    /// still be woken by its pending deadline, which would then pass for the first cause.
+    pub(super) fn adopt_stop_of_top(&self) {
+        if self.is_pending()
+            && self.with_top(|top| top.is_inherited() || !top.is_live()) == Some(true)
+            && let Some(top) = self.top()
+        {
+            top.repair_if_inherited();
+            self.stopped_node(self.now_if_limited());
+        }
+    }
+
     /// Makes the pending deadline, which has passed, the cause of this scope's stop. A cancel from
     /// just before it may still be on its way here, but a socket has been reset for the deadline.
     pub(super) fn expire_pending(&self) {

@@ -135,7 +135,7 @@ fn cancelled_links() -> &'static LinksLock {
     links.stop = Some(Stop {
         cause: Error::cancelled(Some(reason.into())),
         // Before anything that the child has done, however late this is found.
-        at: Time(0),
+        at: Time(i64::MIN),
     });
     Box::leak(Box::new(Mutex::new(Some(links))))
 }

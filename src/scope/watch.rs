@@ -106,6 +106,9 @@ impl Drop for OnStop {
 /// Lists a call that is under the current scope, and returns its index.
 #[inline]
 pub(super) fn list_call(current: &Current, wake: Wake) -> CallIndex {
+    if current.slot.is_raised() {
+        current.adopt_stop_of_top();
+    }
     let (pending, node) = current.pending_and_top();
     current.slot.push_call(BlockedCall {
         pending,
