@@ -1,6 +1,7 @@
 //! Sending and receiving under the current scope, on crossbeam's channels and std's.
 //!
 //! A stop loses nothing: a stopped receive takes no message, and a stopped send hands its value back.
+//! A stop is never taken for the end of a channel, even if it is what made the other side leave.
 //!
 //! crossbeam's channels are woken by the stop. std's cannot be, so a receive under a token, and a
 //! send to a full `sync_channel` in any scope, look again every 5 ms.
@@ -41,7 +42,12 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(5);
 #[inline]
 pub fn recv<T>(receiver: &impl Receiver<T>) -> Result<T, RecvError> {
     scope::check()?;
-    receiver.recv_in_scope()
+    let result = receiver.recv_in_scope();
+    if matches!(result, Err(RecvError::Disconnected)) {
+        // The sender may have left because of a stop that has yet to wake this thread.
+        scope::check_now()?;
+    }
+    result
 }
 
 /// Waits for room, and sends `value`.
@@ -65,9 +71,16 @@ pub fn recv<T>(receiver: &impl Receiver<T>) -> Result<T, RecvError> {
 /// ```
 #[inline]
 pub fn send<T>(sender: &impl Sender<T>, value: T) -> Result<(), SendError<T>> {
-    match scope::check() {
-        Ok(()) => sender.send_in_scope(value),
-        Err(cause) => Err(SendError::Stopped(value, cause)),
+    if let Err(cause) = scope::check() {
+        return Err(SendError::Stopped(value, cause));
+    }
+    match sender.send_in_scope(value) {
+        // The receiver may have left because of a stop that has yet to wake this thread.
+        Err(SendError::Disconnected(value)) => Err(match scope::check_now() {
+            Ok(()) => SendError::Disconnected(value),
+            Err(cause) => SendError::Stopped(value, cause),
+        }),
+        result => result,
     }
 }
 

@@ -139,3 +139,33 @@ fn a_receive_under_a_deadline_alone_does_not_poll() {
     timeout(with_timeout(400 * MS, || recv(&receiver)));
     assert!(sleeps() - before < 20, "polling would sleep 80 times");
 }
+
+/// The other end is dropped by a thread that has seen the same stop, which may well wake first.
+fn is_stopped_and_not_disconnected<E: std::error::Error + 'static>(
+    other_end: impl Send,
+    wait: impl FnOnce() -> Result<(), E>,
+) {
+    let token = Token::root();
+    thread::scope(|threads| {
+        threads.spawn(|| {
+            thread::sleep(2 * MS);
+            token.cancel();
+            drop(other_end);
+        });
+        cancelled(token.run(wait));
+    });
+}
+
+#[test]
+fn a_stop_that_ends_the_other_side_is_not_taken_for_the_end_of_the_channel() {
+    for _ in 0..20 {
+        let (sender, receiver) = mpsc::channel();
+        is_stopped_and_not_disconnected(sender, || recv(&receiver));
+        let (sender, receiver) = mpsc::sync_channel(0);
+        is_stopped_and_not_disconnected(receiver, || send(&sender, ()));
+        let (sender, receiver) = bounded(0);
+        is_stopped_and_not_disconnected(sender, || recv(&receiver));
+        let (sender, receiver) = bounded(0);
+        is_stopped_and_not_disconnected(receiver, || send(&sender, ()));
+    }
+}
