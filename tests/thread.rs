@@ -316,3 +316,26 @@ fn a_slow_item_on_the_caller_does_not_hold_up_a_long_list() {
     });
     assert_eq!(result, Err(Failure::Item(49_999)));
 }
+
+#[test]
+fn a_stop_that_ends_a_wait_in_the_iterator_is_not_the_end_of_the_items() {
+    for max_threads in [1, 3] {
+        let (sender, receiver) = std::sync::mpsc::channel();
+        sender.send(1).unwrap();
+        let items = std::iter::from_fn(|| channel::recv(&receiver).ok());
+        let map = || try_map(items, max_threads, Ok::<_, Error>);
+        timeout(with_timeout(100 * MS, map));
+    }
+}
+
+#[test]
+fn a_stop_during_the_last_item_of_a_list_loses_no_result() {
+    let token = Token::root();
+    let work = |item| {
+        if item == 2 {
+            token.cancel();
+        }
+        Ok::<_, Error>(item)
+    };
+    assert_eq!(token.run(|| try_map(0..3, 1, work)), Ok(vec![0, 1, 2]));
+}

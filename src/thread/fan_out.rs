@@ -189,7 +189,15 @@ impl<D, F> FanOut<D, F> {
         let mut max_started = self.max_threads - 1;
         let mut started = 0;
         let mut total = 0;
-        while let Some(item) = items.next() {
+        loop {
+            let may_have_more = items.size_hint().1 != Some(0);
+            let Some(item) = items.next() else {
+                if may_have_more {
+                    // A stop that ends a wait in the iterator looks like the end of its items.
+                    own.member.token.check().ok()?;
+                }
+                break;
+            };
             own.member.token.check().ok()?;
             let item = (total, item);
             total += 1;

@@ -27,7 +27,7 @@ pub use scoped::{Scope, scope};
 /// # Errors
 ///
 /// The first error of `work`, which cancels the running items and skips the rest. The cause, if the
-/// scope had stopped on entry, or its stop left an item undone.
+/// scope had stopped on entry, or its stop left an item undone or may have cut the iterator short.
 ///
 /// # Panics
 ///
