@@ -195,7 +195,8 @@ impl Child {
             stderr,
             handle,
         } = self;
-        drop(stdin);
+        // If the wait has failed already, the child must be killed before it sees end of file.
+        let _open_until_killed = stdin.filter(|_| waiter.is_err());
         let pipes = [stdout.map(|it| it.0.pipe), stderr.map(|it| it.0.pipe)];
         let mut capture = Capture::new(pipes, handle.max_output);
         let waiter = waiter.map_err(ErrorKind::from);

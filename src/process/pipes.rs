@@ -185,6 +185,9 @@ impl From<ChildStdin> for Stdio {
 }
 
 /// Makes the child's stdout another command's input.
+///
+/// That command sees end of file however the child ends, as in a shell. So keep the
+/// [`Child`](super::Child), whose drop kills it, and check its [`wait`](super::Child::wait) too.
 impl From<ChildStdout> for Stdio {
     fn from(stdout: ChildStdout) -> Stdio {
         stdout.0.pipe.into_stdio()

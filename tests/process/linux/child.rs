@@ -127,6 +127,14 @@ fn a_child_never_takes_a_stop_for_the_end_of_its_input() {
 }
 
 #[test]
+fn a_collection_that_fails_at_once_does_not_end_the_input_before_the_kill() {
+    let script = "trap '' TERM; echo; read line; echo acted";
+    let (child, stdout, _) = start(&Runner::new().grace(100 * MS), script);
+    timeout(with_timeout(Duration::ZERO, || child.wait_with_output()));
+    assert_eq!(rest(stdout).0, "");
+}
+
+#[test]
 fn a_pipe_that_is_given_away_blocks_again() {
     let (_source, stdout, _) = start(&Runner::new(), "echo; sleep 0.1; echo late");
     let output = process::output(sh("exec cat").stdin(stdout.into_inner())).unwrap();
