@@ -211,6 +211,7 @@ impl Lifecycle {
         let mut state = self.state.lock();
         if let Some(tree) = &mut state.tree {
             let _ = tree.try_wait();
+            tree.reap_orphans();
         }
         state.set_over();
         drop(state);

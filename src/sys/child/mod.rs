@@ -55,6 +55,9 @@ pub(crate) trait ProcessTree: Send {
     /// Looks for processes that have been started since the last signal, and counts them as dying.
     fn find_more(&mut self) -> bool;
 
+    /// Reaps the dead descendants that the system has made children of this process.
+    fn reap_orphans(&mut self) {}
+
     /// Undoes what the killed processes did to the terminal's modes.
     fn restore_terminal(&mut self);
 

@@ -236,3 +236,26 @@ fn a_daemon_that_is_forked_before_the_child_is_marked_is_killed_all_the_same() {
         }
     });
 }
+
+/// The first process of a container is given orphans in the same way.
+#[test]
+fn a_process_that_is_given_orphans_is_left_no_zombie_by_a_stop() {
+    in_own_process(|| {
+        if rustix::process::set_child_subreaper(Some(rustix::process::getpid())).is_err() {
+            return assert!(is_gvisor());
+        }
+        let mut other = Command::new("true").spawn().unwrap();
+        for runner in [Runner::new(), Runner::new().grace(PATIENCE)] {
+            let command = sh("sh -c 'sleep 60 & echo $$ $! >&2; wait' & wait");
+            let (result, pids) = cancel_when_ready(command, |command| runner.output(command));
+            cancelled(result);
+            for pid in pids.split(' ') {
+                assert!(
+                    !fs::exists(format!("/proc/{pid}")).unwrap(),
+                    "{pid} is left"
+                );
+            }
+        }
+        assert!(other.wait().unwrap().success());
+    });
+}

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 use super::mark::Mark;
-use super::members::Members;
+use super::members::{Members, adopts_orphans};
 use super::terminal::Modes;
 use super::{ExitEvent, PipeReader, PipeWriter};
 use crate::primitives::{self, now};
@@ -291,6 +291,27 @@ impl ProcessTree for Tree {
             self.ask_to_exit(known);
         }
         found
+    }
+
+    /// The first process of a container is given every orphan. Our kill made these, and nothing else
+    /// in the program knows of them, so each would hold its pid for good.
+    fn reap_orphans(&mut self) {
+        if !adopts_orphans() {
+            return;
+        }
+        // Whoever spawned the root reaps it, and wants its status.
+        let (root, child) = (self.members.root(), self.child.as_ref().map(OwnChild::pid));
+        for member in self.members.list().iter().map(|it| it.identity) {
+            if Some(member) != root
+                && let Some(pid) = Pid::from_raw(member.pid).filter(|&pid| Some(pid) != child)
+                && member
+                    .look_up()
+                    .is_some_and(|it| it.parent == processes::own_pid())
+            {
+                let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
+                let _ = waitid(WaitId::Pid(pid), options);
+            }
+        }
     }
 
     fn restore_terminal(&mut self) {

@@ -211,11 +211,11 @@ impl Members {
 
 /// Whether an orphaned descendant becomes a child of this process.
 #[cfg(target_os = "linux")]
-fn adopts_orphans() -> bool {
+pub(super) fn adopts_orphans() -> bool {
     own_pid() == 1 || rustix::process::child_subreaper().is_ok_and(|reaper| reaper.is_some())
 }
 
 #[cfg(not(target_os = "linux"))]
-fn adopts_orphans() -> bool {
+pub(super) fn adopts_orphans() -> bool {
     own_pid() == 1
 }
