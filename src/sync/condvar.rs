@@ -1,11 +1,11 @@
 //! Waiting for a change to the value in a mutex.
 
-use std::fmt;
+use std::{fmt, mem};
 
 use super::MutexGuard;
 use super::queue::WaitQueue;
 use crate::error::Error;
-use crate::scope;
+use crate::scope::{self, Token};
 
 /// A condition variable whose wait obeys the current scope.
 ///
@@ -56,9 +56,13 @@ impl Condvar {
     pub fn wait<T: ?Sized>(&self, guard: &mut MutexGuard<'_, T>) -> Result<(), Error> {
         scope::check()?;
         let unlock = || MutexGuard::unlock(guard);
-        let result = self.queue.wait_for_notification(unlock);
+        let result = self.queue.wait_for_grant(Token::current(), unlock);
         MutexGuard::relock(guard);
-        result
+        if result.was_granted {
+            // The notification came before any stop, and nobody else has been given it.
+            return Ok(());
+        }
+        result.scope
     }
 
     /// Calls [`wait`](Condvar::wait) for as long as `condition` holds.
@@ -81,13 +85,24 @@ impl Condvar {
     /// Wakes one waiting thread, and returns whether there was one.
     #[inline]
     pub fn notify_one(&self) -> bool {
-        self.queue.notify(1) == 1
+        let mut is_unused = true;
+        self.has_waiters() && self.queue.grant_while(|| mem::take(&mut is_unused)) == 1
     }
 
     /// Wakes every waiting thread, and returns how many there were.
     #[inline]
     pub fn notify_all(&self) -> usize {
-        self.queue.notify(usize::MAX)
+        if !self.has_waiters() {
+            return 0;
+        }
+        self.queue.grant_while(|| true)
+    }
+
+    /// A waiter queues before it unlocks its mutex. Whoever has since changed the condition has
+    /// locked that mutex, and so sees the waiter here.
+    #[inline]
+    fn has_waiters(&self) -> bool {
+        self.queue.exclusive_waiters() > 0
     }
 }
 

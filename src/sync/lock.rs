@@ -33,7 +33,9 @@ impl<G> Drop for Locked<'_, G> {
 impl Drop for WakeOnDrop<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.0.released();
+        if self.0.release_must_wake() {
+            self.0.wake_after_release();
+        }
     }
 }
 
@@ -84,9 +86,7 @@ impl<'a, G, F: Fn() -> Option<G>> LockRequest<'a, F> {
                 return Ok(locked);
             }
         }
-        let has_room = || self.access == Access::Shared;
-        let attempt = || self.attempt();
-        self.queue.acquire(self.access, attempt, has_room)
+        self.queue.acquire(self.access, || self.attempt())
     }
 
     #[inline]

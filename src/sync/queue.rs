@@ -1,27 +1,29 @@
 //! The queue of waiting threads that every type in this module is built on.
 //!
-//! The queue does not own the *resource* (a lock, or a count of permits), and never hands it over. A
-//! release only wakes the first waiter, which then tries to take the resource itself. So a waiter
-//! whose scope stops has nothing to give back.
+//! The queue does not own the *resource* (a lock, or a count of permits). It is used in two ways:
+//! - A lock's release only wakes the first waiter, which then tries to take the lock itself. So a
+//!   waiter whose scope stops has nothing to give back, and a running thread may overtake it.
+//! - A notification or a permit is *granted*: its giver takes the waiter off the front. Several can
+//!   then be waking at once, so a strict order does not make each wait for the one before it to run.
 //!
 //! Invariants:
-//! 1. While there are waiters, the first one is awake or `WAKE_ON_RELEASE` is set. It sets that bit
+//! 1. While there are waiters, the first one is awake or `WAKE_ON_RELEASE` is set. That bit is set
 //!    before each attempt, and a release reads the bit after it has freed the resource. So either
 //!    the attempt finds the resource free, or the release finds the bit and wakes the waiter.
-//! 2. A first waiter that gives up wakes the next, because it may have used up a wake-up, or have
-//!    been all that kept the next one out. One that succeeds does so only if there is room for
-//!    another. If there is none, it leaves the bit set, and the next release wakes that waiter.
+//! 2. A lock's first waiter that gives up wakes the next, because it may have used up a wake-up, or
+//!    have been all that kept the next one out. One that succeeds does so only if it is a reader.
+//!    Otherwise it leaves the bit set, and its release wakes that waiter.
 //! 3. `state` changes only under the lock of `waiters`, so it can be read and then overwritten.
-//!
-//! A condition variable has no resource. Its notifications remove waiters from the front instead.
 //!
 //! Locks: `waiters` is a leaf. Waiters are signalled after it has been released.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{self, AcqRel, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 use std::time::Duration;
+
+use smallvec::SmallVec;
 
 use crate::error::Error;
 use crate::primitives::atomic::{AtomicBool, AtomicUsize};
@@ -32,7 +34,7 @@ use crate::scope::{self, Token};
 const WAKE_ON_RELEASE: usize = 1;
 /// The first waiter has waited for long enough, so newcomers must queue.
 const RESERVED: usize = 2;
-/// The rest of the state counts the waiters for [`Access::Exclusive`].
+/// The rest of the state counts the waiters, other than those for [`Access::Shared`].
 const ONE_EXCLUSIVE: usize = 4;
 
 /// How long newcomers may overtake the first waiter. Without overtaking, a busy lock would stand
@@ -42,7 +44,7 @@ const MAX_OVERTAKING: Duration = tuning(Duration::from_micros(500));
 /// What a thread waits for.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Access {
-    /// A mutex, a write lock or one permit.
+    /// A mutex or a write lock.
     Exclusive,
     /// A read lock.
     Shared,
@@ -58,6 +60,13 @@ struct Waiters {
     list: VecDeque<Arc<Waiter>>,
     /// When the first waiter came to the front.
     first_since: Time,
+}
+
+/// How a wait for a grant ended.
+pub(super) struct GrantResult {
+    pub(super) was_granted: bool,
+    /// The cause, if the scope has stopped. That can come just after a grant.
+    pub(super) scope: Result<(), Error>,
 }
 
 /// One thread's wait.
@@ -82,7 +91,7 @@ impl Waiter {
 
     /// Blocks until the waiter is woken. Fails if the current scope has stopped, woken or not.
     fn sleep(&self) -> Result<(), Error> {
-        let is_woken = || self.is_woken.load(Relaxed);
+        let is_woken = || self.is_woken.load(Acquire);
         scope::block_on(&self.signal, Time::NEVER, is_woken)
     }
 }
@@ -112,15 +121,12 @@ impl WaitQueue {
         self.state.load(Relaxed) / ONE_EXCLUSIVE
     }
 
-    /// Queues, and waits until `try_acquire` succeeds or the current scope stops.
-    ///
-    /// `has_room` says whether the next waiter could succeed too, before anything is released. Both
-    /// functions run under the queue's lock.
+    /// Queues, and waits until `try_acquire` succeeds or the current scope stops. That function runs
+    /// under the queue's lock.
     pub(super) fn acquire<G>(
         &self,
         access: Access,
         try_acquire: impl Fn() -> Option<G>,
-        has_room: impl FnOnce() -> bool,
     ) -> Result<G, Error> {
         let count = match access {
             Access::Exclusive => ONE_EXCLUSIVE,
@@ -156,7 +162,7 @@ impl WaitQueue {
         } else if was_first {
             waiters.first_since = now();
             self.update(|state| (state - count) & !RESERVED);
-            if result.is_err() || has_room() {
+            if result.is_err() || access == Access::Shared {
                 self.wake_first(waiters);
             }
         } else {
@@ -165,11 +171,12 @@ impl WaitQueue {
         result
     }
 
-    /// Call this straight after the atomic read-modify-write that has freed the resource.
+    /// Whether a waiter needs waking. Call this straight after the atomic read-modify-write that has
+    /// freed the resource.
     #[inline]
-    pub(super) fn released(&self) {
+    pub(super) fn release_must_wake(&self) -> bool {
         if model_is_failing() {
-            return;
+            return false;
         }
         // By invariant 1, the state must not be read before the release is visible.
         let is_x86 = cfg!(any(target_arch = "x86", target_arch = "x86_64"));
@@ -182,13 +189,11 @@ impl WaitQueue {
             // If this comes before the waiter's `update`, that one acquires the release from it.
             self.state.fetch_or(0, AcqRel)
         };
-        if state & WAKE_ON_RELEASE != 0 {
-            self.wake_after_release();
-        }
+        state & WAKE_ON_RELEASE != 0
     }
 
     #[cold]
-    fn wake_after_release(&self) {
+    pub(super) fn wake_after_release(&self) {
         self.wake_first(self.lock());
     }
 
@@ -204,61 +209,61 @@ impl WaitQueue {
         first.signal.notify();
     }
 
-    /// Queues, calls `unlock`, and waits for a notification or the stop of the current scope.
-    pub(super) fn wait_for_notification(&self, unlock: impl FnOnce()) -> Result<(), Error> {
-        let waiter = Waiter::new(Token::current());
+    /// Queues, calls `once_queued`, and waits for a grant or the stop of the current scope. Once
+    /// `skip_if_stopped` has stopped, grants pass this waiter over.
+    pub(super) fn wait_for_grant(
+        &self,
+        skip_if_stopped: Option<Token>,
+        once_queued: impl FnOnce(),
+    ) -> GrantResult {
+        let waiter = Waiter::new(skip_if_stopped);
         let mut waiters = self.lock();
         waiters.list.push_back(waiter.clone());
-        self.update(|_| WAKE_ON_RELEASE);
+        self.publish_length(&waiters);
         drop(waiters);
-        unlock();
+        once_queued();
 
-        let slept = waiter.sleep();
-        if slept.is_ok() {
-            return Ok(());
+        let scope = waiter.sleep();
+        if scope.is_err() {
+            let mut waiters = self.lock();
+            waiters.remove(&waiter);
+            self.publish_length(&waiters);
         }
-        let mut waiters = self.lock();
-        if waiter.is_woken.load(Relaxed) {
-            // The notification came before the stop, and nobody else has been given it.
-            return Ok(());
-        }
-        waiters.remove(&waiter);
-        if waiters.list.is_empty() {
-            self.update(|_| 0);
-        }
-        slept
+        let was_granted = waiter.is_woken.load(Acquire);
+        GrantResult { was_granted, scope }
     }
 
-    /// Wakes up to `limit` waiters whose scopes have not stopped, and returns how many.
-    #[inline]
-    pub(super) fn notify(&self, limit: usize) -> usize {
-        // A waiter queues before it unlocks its mutex. Whoever has since changed the condition has
-        // locked that mutex, and so sees the waiter here.
-        if self.state.load(Relaxed) == 0 {
-            return 0;
-        }
-        self.notify_waiters(limit)
-    }
-
-    fn notify_waiters(&self, limit: usize) -> usize {
-        let mut woken = Vec::new();
+    /// Wakes waiters from the front for as long as `take_one` has something to give them, and returns
+    /// how many. That function runs under the queue's lock.
+    #[cold]
+    pub(super) fn grant_while(&self, mut take_one: impl FnMut() -> bool) -> usize {
+        let mut woken = SmallVec::<[_; 2]>::new();
         let mut waiters = self.lock();
-        while woken.len() < limit
-            && let Some(waiter) = waiters.list.pop_front()
-        {
-            if waiter.scope.as_ref().is_none_or(Token::is_live) {
-                waiter.is_woken.store(true, Relaxed);
-                woken.push(waiter);
+        while let Some(first) = waiters.list.front() {
+            if first.scope.as_ref().is_none_or(Token::is_live) {
+                if !take_one() {
+                    break;
+                }
+                // The waiter takes no lock on its way out, so this is what orders it after the giver.
+                first.is_woken.store(true, Release);
+                woken.push(first.signal.clone());
             }
+            waiters.list.pop_front();
         }
-        if waiters.list.is_empty() {
-            self.update(|_| 0);
-        }
+        self.publish_length(&waiters);
         drop(waiters);
-        for waiter in &woken {
-            waiter.signal.notify();
+        for signal in &woken {
+            signal.notify();
         }
         woken.len()
+    }
+
+    /// Sets the state of a queue whose waiters all wait for grants.
+    fn publish_length(&self, waiters: &Waiters) {
+        self.update(|_| match waiters.list.len() {
+            0 => 0,
+            length => (length * ONE_EXCLUSIVE) | WAKE_ON_RELEASE,
+        });
     }
 
     /// Shows loom the operation on a parking_lot lock that comes next, which it cannot see itself.
@@ -286,7 +291,7 @@ impl WaitQueue {
         let old = self.state.load(Relaxed);
         let new = change(old);
         if new != old {
-            // A swap and not a store, so that it is ordered with `released`.
+            // A swap and not a store, so that it is ordered with `release_must_wake`.
             self.state.swap(new, AcqRel);
         }
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::{fmt, mem};
 
-use super::queue::{Access, WaitQueue, model_is_failing};
+use super::queue::{WaitQueue, model_is_failing};
 use crate::error::Error;
 use crate::primitives::atomic::AtomicUsize;
 use crate::scope;
@@ -18,9 +18,8 @@ const MAX_FREE: usize = usize::MAX / 2;
 
 /// A counting semaphore whose wait obeys the current scope. It is first come, first served.
 ///
-/// Keeping that order costs a context switch for each permit while threads are waiting, and they are
-/// woken one after another. For work of less than some microseconds, a [`Mutex`](super::Mutex) is
-/// much quicker.
+/// Keeping that order costs a context switch for each permit while threads are waiting. For work of
+/// less than some microseconds, a [`Mutex`](super::Mutex) is much quicker.
 ///
 /// ```
 /// use hardstop::{sync::Semaphore, with_timeout};
@@ -122,14 +121,26 @@ impl Semaphore {
     pub fn add_permits(&self, permits: usize) {
         let add = |free: usize| Some(free + permits.min(MAX_FREE.saturating_sub(free)));
         let _always_ok = self.free.fetch_update(Release, Relaxed, add);
-        self.queue.released();
+        if self.queue.release_must_wake() {
+            self.grant_free_permits();
+        }
     }
 
     #[cold]
     fn wait(&self) -> Result<Permit<'_>, Error> {
-        let take = || self.take_leaving(0);
-        let has_room = || self.free.load(Relaxed) > 0;
-        self.queue.acquire(Access::Exclusive, take, has_room)
+        // A permit may have been freed too early for its release to see this waiter.
+        let result = self
+            .queue
+            .wait_for_grant(None, || self.grant_free_permits());
+        if result.was_granted && result.scope.is_err() {
+            self.release();
+        }
+        result.scope.map(|()| Permit(self))
+    }
+
+    fn grant_free_permits(&self) {
+        let take_one = || self.take_leaving(0).map(Permit::forget).is_some();
+        self.queue.grant_while(take_one);
     }
 
     /// Takes a permit if more than `reserved` are free.
@@ -142,9 +153,12 @@ impl Semaphore {
 
     #[inline]
     fn release(&self) {
-        if !model_is_failing() {
-            self.free.fetch_add(1, Release);
-            self.queue.released();
+        if model_is_failing() {
+            return;
+        }
+        self.free.fetch_add(1, Release);
+        if self.queue.release_must_wake() {
+            self.grant_free_permits();
         }
     }
 }
