@@ -70,6 +70,13 @@ pub(super) fn unregister(lifecycle: &Lifecycle) {
     }
 }
 
+/// The trees that are not yet over and that `wanted` accepts. It runs under the list's lock.
+pub(super) fn trees_where(wanted: impl Fn(&Lifecycle) -> bool) -> Vec<Arc<Lifecycle>> {
+    let trees = TREES.get();
+    let trees = trees.lock();
+    trees.values().filter(|it| wanted(it)).cloned().collect()
+}
+
 extern "C" fn on_exit() {
     if HANDLER_OWNER.load(Relaxed) != process::id() {
         return;
@@ -97,8 +104,8 @@ extern "C" fn on_exit() {
 
 /// Ends every tree whose scope has stopped, or that something else has begun to end.
 pub(crate) fn end_due_trees(give_up: Time) {
-    let mut trees: Vec<_> = TREES.get().lock().values().cloned().collect();
-    trees.retain(|tree| tree.is_ours() && (tree.check_scope().is_err() || tree.is_ending()));
+    let mut trees = trees_where(Lifecycle::is_ours);
+    trees.retain(|tree| tree.check_scope().is_err() || tree.is_ending());
     // One slow spawn must not use up the time of the others.
     let (started, mut starting): (Vec<_>, Vec<_>) =
         trees.into_iter().partition(|it| it.wait_for_start(now()));

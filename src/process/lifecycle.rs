@@ -21,7 +21,9 @@
 //! Locks: `state`, then the system's table of processes. No user code runs under it, so tokens are
 //! checked only while it is released.
 
+use std::cmp::Reverse;
 use std::process::ExitStatus;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{io, mem, process, thread};
@@ -43,6 +45,9 @@ pub(crate) struct Lifecycle {
     grace: Option<(Duration, Token)>,
     /// Whether the child's input comes from something that a stop may end too.
     reads_pipe: bool,
+    /// Whether its output has been given to another command.
+    has_later_stage: AtomicBool,
+    spawned_at: Time,
     /// The process that spawned it. A forked copy of that process must leave it alone.
     owner: u32,
     state: Mutex<State>,
@@ -88,6 +93,8 @@ impl Lifecycle {
             scope,
             grace: (!grace.is_zero()).then(|| (grace, Token::root())),
             reads_pipe,
+            has_later_stage: AtomicBool::new(false),
+            spawned_at: now(),
             owner: process::id(),
             state: Mutex::default(),
             started: Condvar::default(),
@@ -136,8 +143,35 @@ impl Lifecycle {
         !matches!(self.state.lock().phase, Phase::Starting | Phase::Running)
     }
 
+    pub(super) fn expect_later_stage(&self) {
+        self.has_later_stage.store(true, Relaxed);
+    }
+
     /// The first step: kills the child, or with a grace, asks the tree to exit.
     pub(super) fn signal(&self, cause: Error) {
+        if self.has_later_stage.load(Relaxed) && !self.is_ending() && self.check_scope().is_err() {
+            self.signal_later_stages();
+        }
+        self.signal_alone(cause);
+    }
+
+    /// A pipeline is ended from its last stage. Otherwise a stage would see end of file before its own
+    /// signal, and could act on half of its input. std does not say which command got which pipe, so
+    /// this takes every later child that may be one, and is due to be signalled anyway.
+    fn signal_later_stages(&self) {
+        let mut stages = exit::trees_where(|it| it.reads_pipe && it.spawned_at > self.spawned_at);
+        stages.sort_by_key(|stage| Reverse(stage.spawned_at));
+        for stage in stages {
+            if let Err(cause) = stage.check_scope() {
+                stage.signal_alone(cause);
+            }
+        }
+    }
+
+    fn signal_alone(&self, cause: Error) {
+        if self.is_ending() {
+            return;
+        }
         // It is made here because making a token may stop it, which takes other locks.
         let grace = self.grace.as_ref();
         let grace = grace.map(|(length, clock)| clock.child_with_timeout(*length));

@@ -63,6 +63,11 @@ impl Output {
         }
     }
 
+    fn into_stdio(self) -> Stdio {
+        self.lifecycle.expect_later_stage();
+        self.pipe.into_stdio()
+    }
+
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if buffer.is_empty() || self.is_complete {
             check()?;
@@ -186,18 +191,19 @@ impl From<ChildStdin> for Stdio {
 
 /// Makes the child's stdout another command's input.
 ///
-/// That command sees end of file however the child ends, as in a shell. So keep the
-/// [`Child`](super::Child), whose drop kills it, and check its [`wait`](super::Child::wait) too.
+/// A stop of both signals that command first, so that it does not act on half of its input. If this
+/// child alone is killed, it sees end of file, as in a shell. So keep the [`Child`](super::Child),
+/// whose drop kills it, and check its [`wait`](super::Child::wait) too.
 impl From<ChildStdout> for Stdio {
     fn from(stdout: ChildStdout) -> Stdio {
-        stdout.0.pipe.into_stdio()
+        stdout.0.into_stdio()
     }
 }
 
 /// Makes the child's stderr another command's input.
 impl From<ChildStderr> for Stdio {
     fn from(stderr: ChildStderr) -> Stdio {
-        stderr.0.pipe.into_stdio()
+        stderr.0.into_stdio()
     }
 }
 

@@ -127,6 +127,31 @@ fn a_child_never_takes_a_stop_for_the_end_of_its_input() {
 }
 
 #[test]
+fn a_later_stage_of_a_pipeline_never_takes_a_stop_for_the_end_of_its_input() {
+    for _ in 0..30 {
+        let (token, runner) = (Token::root(), Runner::new());
+        let mut children: Vec<Child> = Vec::new();
+        for script in [
+            "echo; exec sleep 60",
+            "exec cat",
+            "read a; echo; read b; echo acted",
+        ] {
+            let mut command = sh(script);
+            if let Some(earlier) = children.last_mut() {
+                command.stdin(earlier.stdout.take().unwrap());
+            }
+            command.stdout(Stdio::piped());
+            children.push(token.run(|| runner.spawn(&mut command)).unwrap());
+        }
+        let mut stdout = children[2].stdout.take().unwrap();
+        with_timeout(PATIENCE, || stdout.read_exact(&mut [0])).unwrap();
+        token.cancel();
+        cancelled(children[0].wait());
+        assert_eq!(rest(stdout).0, "");
+    }
+}
+
+#[test]
 fn a_collection_that_fails_at_once_does_not_end_the_input_before_the_kill() {
     let script = "trap '' TERM; echo; read line; echo acted";
     let (child, stdout, _) = start(&Runner::new().grace(100 * MS), script);
