@@ -30,12 +30,13 @@ struct Tree {
 }
 
 impl Tree {
-    fn start(&self, scope: &Token, reads_pipe: bool) -> io::Result<Arc<Lifecycle>> {
+    fn start(&self, scope: &Token, input_may_be_cut: bool) -> io::Result<Arc<Lifecycle>> {
         let spawn = || {
             self.processes.lock().is_spawned = true;
             Ok((Box::new(self.clone()) as Box<dyn ProcessTree>, ()))
         };
-        Lifecycle::start(Some(scope.clone()), Duration::ZERO, reads_pipe, spawn).map(|it| it.0)
+        Lifecycle::start(Some(scope.clone()), Duration::ZERO, input_may_be_cut, spawn)
+            .map(|it| it.0)
     }
 
     fn exit(&self) {

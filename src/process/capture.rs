@@ -4,7 +4,7 @@ use std::io;
 
 use smallvec::SmallVec;
 
-use super::wait::{Waiter, would_block};
+use super::wait::{ScopedPoller, would_block};
 use crate::primitives::Time;
 use crate::scope;
 use crate::sys::child::PipeReader;
@@ -44,9 +44,9 @@ impl Capture {
     }
 
     /// Waits until a pipe is ready or `until` has passed, and reads what has arrived.
-    pub(super) fn advance(&mut self, waiter: &Waiter, until: Time) -> io::Result<()> {
+    pub(super) fn advance(&mut self, poller: &ScopedPoller, until: Time) -> io::Result<()> {
         let open: SmallVec<[_; 2]> = self.pipes.iter().flatten().collect();
-        waiter.wait(&open, None, until)?;
+        poller.wait(&open, None, until)?;
         drop(open);
         for stream in 0..self.pipes.len() {
             self.read_until_empty(stream)?;

@@ -8,7 +8,7 @@ use std::{fmt, io, mem};
 use super::capture::Capture;
 use super::lifecycle::Lifecycle;
 use super::pipes::{self, ChildStderr, ChildStdin, ChildStdout};
-use super::wait::Waiter;
+use super::wait::ScopedPoller;
 use super::{Error, ErrorKind, Runner};
 use crate::primitives::{Time, now};
 use crate::scope::{self, Token, Watch};
@@ -45,7 +45,7 @@ use crate::sys::child::{self as sys, PAUSES, Role};
 pub struct Child {
     /// It is dropped first. If stdin were closed before the kill, the child could act on half of its
     /// input.
-    handle: Handle,
+    handle: KillOnDrop,
     /// The child's stdin, if the command made it a pipe.
     pub stdin: Option<ChildStdin>,
     /// The child's stdout, if the command made it a pipe.
@@ -55,7 +55,7 @@ pub struct Child {
 }
 
 /// Ends the tree when it is dropped. It is apart from [`Child`] so that the pipes can be moved out.
-struct Handle {
+struct KillOnDrop {
     id: u32,
     program: OsString,
     max_output: usize,
@@ -69,7 +69,7 @@ impl Child {
         runner: &Runner,
         command: &mut Command,
         role: Role,
-        reads_pipe: bool,
+        input_may_be_cut: bool,
     ) -> io::Result<Child> {
         let spawn = || {
             let spawned = scope::own_wait(|| sys::spawn(command, role))?;
@@ -77,13 +77,13 @@ impl Child {
             Ok((spawned.tree, rest))
         };
         let (lifecycle, (id, stdin, stdout, stderr)) =
-            Lifecycle::start(Token::current(), runner.grace, reads_pipe, spawn)?;
-        let output = |pipe| pipes::Output::new(pipe, &lifecycle);
+            Lifecycle::start(Token::current(), runner.grace, input_may_be_cut, spawn)?;
+        let output = |pipe| pipes::OutputPipe::new(pipe, &lifecycle);
         let mut child = Child {
             stdin: stdin.map(|pipe| ChildStdin::new(pipe, &lifecycle)),
             stdout: stdout.map(output).map(ChildStdout),
             stderr: stderr.map(output).map(ChildStderr),
-            handle: Handle {
+            handle: KillOnDrop {
                 id,
                 program: command.get_program().to_owned(),
                 max_output: runner.max_output,
@@ -120,10 +120,10 @@ impl Child {
     /// [`Error::find`](crate::Error::find) gives the stop. An exit status other than zero is no error.
     pub fn wait(&mut self) -> io::Result<ExitStatus> {
         self.handle.check_owner()?;
-        let waited = Waiter::new().and_then(|waiter| {
+        let waited = ScopedPoller::new().and_then(|poller| {
             // Only now, so that a wait which fails at once has had no effect.
             self.stdin = None;
-            self.handle.wait(waiter)
+            self.handle.wait(poller)
         });
         let lifecycle = &self.handle.lifecycle;
         if let Err(cause) = lifecycle.check_scope()
@@ -184,11 +184,11 @@ impl Child {
     ///
     /// As for [`output`](super::output).
     pub fn wait_with_output(self) -> Result<Output, Error> {
-        let waiter = self.handle.check_owner().and_then(|()| Waiter::new());
-        self.collect(waiter)
+        let poller = self.handle.check_owner().and_then(|()| ScopedPoller::new());
+        self.collect(poller)
     }
 
-    pub(super) fn collect(self, waiter: io::Result<Waiter>) -> Result<Output, Error> {
+    pub(super) fn collect(self, poller: io::Result<ScopedPoller>) -> Result<Output, Error> {
         let Child {
             stdin,
             stdout,
@@ -196,11 +196,11 @@ impl Child {
             handle,
         } = self;
         // If the wait has failed already, the child must be killed before it sees end of file.
-        let _open_until_killed = stdin.filter(|_| waiter.is_err());
+        let _open_until_killed = stdin.filter(|_| poller.is_err());
         let pipes = [stdout.map(|it| it.0.pipe), stderr.map(|it| it.0.pipe)];
         let mut capture = Capture::new(pipes, handle.max_output);
-        let waiter = waiter.map_err(ErrorKind::from);
-        let outcome = waiter.and_then(|waiter| handle.run_to_end(&mut capture, waiter));
+        let poller = poller.map_err(ErrorKind::from);
+        let outcome = poller.and_then(|poller| handle.run_to_end(&mut capture, poller));
         if let Err(kind) = &outcome {
             handle.give_up(kind, &mut capture);
         }
@@ -216,7 +216,7 @@ impl Child {
     }
 }
 
-impl Handle {
+impl KillOnDrop {
     fn check_owner(&self) -> io::Result<()> {
         if self.lifecycle.is_ours() {
             return Ok(());
@@ -230,36 +230,40 @@ impl Handle {
         Error::new(&self.program, error.into()).into()
     }
 
-    fn wait(&self, waiter: Waiter) -> io::Result<ExitStatus> {
+    fn wait(&self, poller: ScopedPoller) -> io::Result<ExitStatus> {
         // If the tree is over already, `try_wait` says so.
-        let _ = self.lifecycle.wake_when_over(waiter.poller());
+        let _ = self.lifecycle.wake_when_over(poller.inner());
         let mut pauses = PAUSES;
         loop {
             if let Some(status) = self.lifecycle.try_wait()? {
                 return Ok(status);
             }
             if self.lifecycle.is_over() {
-                // The child has outlived a `kill`, and the waiter would return at once from now on.
+                // The child has outlived a `kill`, and the poller would return at once from now on.
                 pauses.sleep()?;
             } else if let Some(exit) = self.lifecycle.exit_event() {
-                waiter.wait(&[], Some(&exit), Time::NEVER)?;
+                poller.wait(&[], Some(&exit), Time::NEVER)?;
             } else {
-                waiter.wait(&[], None, pauses.next_end())?;
+                poller.wait(&[], None, pauses.next_end())?;
             }
         }
     }
 
-    fn run_to_end(&self, capture: &mut Capture, waiter: Waiter) -> Result<ExitStatus, ErrorKind> {
-        let _ = self.lifecycle.wake_when_over(waiter.poller());
+    fn run_to_end(
+        &self,
+        capture: &mut Capture,
+        poller: ScopedPoller,
+    ) -> Result<ExitStatus, ErrorKind> {
+        let _ = self.lifecycle.wake_when_over(poller.inner());
         while capture.has_open_pipe() && !self.lifecycle.is_over() {
-            capture.advance(&waiter, Time::NEVER)?;
+            capture.advance(&poller, Time::NEVER)?;
             if capture.has_overflowed() {
                 let limit = self.max_output;
                 return Err(ErrorKind::TooLarge { limit });
             }
         }
         capture.drain();
-        let status = self.wait(waiter);
+        let status = self.wait(poller);
         // A child whose status is lost has ended by itself all the same.
         let was_stopped = matches!(&status, Err(error) if crate::Error::find(error).is_some());
         if !was_stopped && !matches!(self.lifecycle.try_wait(), Ok(None)) {
@@ -287,16 +291,16 @@ impl Handle {
         let mut pauses = PAUSES;
         while self.lifecycle.is_in_grace() {
             // It is made for each pause, since the look at the tree may need its descriptor.
-            let (waiter, until) = (Waiter::new()?, pauses.next_end());
+            let (poller, until) = (ScopedPoller::new()?, pauses.next_end());
             while now() < until {
-                capture.advance(&waiter, until)?;
+                capture.advance(&poller, until)?;
             }
         }
         Ok(())
     }
 }
 
-impl Drop for Handle {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         if !self.lifecycle.is_ours() {
             // Another thread may have held its locks at the fork.

@@ -44,7 +44,7 @@ pub(crate) struct Lifecycle {
     /// Its length, and a token on the clock that measures it.
     grace: Option<(Duration, Token)>,
     /// Whether the child's input comes from something that a stop may end too.
-    reads_pipe: bool,
+    input_may_be_cut: bool,
     /// Whether its output has been given to another command.
     has_later_stage: AtomicBool,
     spawned_at: Time,
@@ -86,13 +86,13 @@ impl Lifecycle {
     pub(crate) fn start<T>(
         scope: Option<Token>,
         grace: Duration,
-        reads_pipe: bool,
+        input_may_be_cut: bool,
         spawn: impl FnOnce() -> io::Result<(Box<dyn ProcessTree>, T)>,
     ) -> io::Result<(Arc<Lifecycle>, T)> {
         let lifecycle = Arc::new(Lifecycle {
             scope,
             grace: (!grace.is_zero()).then(|| (grace, Token::root())),
-            reads_pipe,
+            input_may_be_cut,
             has_later_stage: AtomicBool::new(false),
             spawned_at: now(),
             owner: process::id(),
@@ -159,7 +159,8 @@ impl Lifecycle {
     /// signal, and could act on half of its input. std does not say which command got which pipe, so
     /// this takes every later child that may be one, and is due to be signalled anyway.
     fn signal_later_stages(&self) {
-        let mut stages = exit::trees_where(|it| it.reads_pipe && it.spawned_at > self.spawned_at);
+        let mut stages =
+            exit::trees_where(|it| it.input_may_be_cut && it.spawned_at > self.spawned_at);
         stages.sort_by_key(|stage| Reverse(stage.spawned_at));
         for stage in stages {
             if let Err(cause) = stage.check_scope() {
@@ -183,7 +184,7 @@ impl Lifecycle {
         // The stop may have reached the source of its input first. The child then took that for the
         // end of the input, and its output is short although it needs no signal.
         let has_stopped = self.scope.as_ref().is_some_and(|scope| !scope.is_live());
-        state.was_cut = self.reads_pipe && has_stopped && !state.exited_in_time;
+        state.was_cut = self.input_may_be_cut && has_stopped && !state.exited_in_time;
         if let Some(grace) = grace {
             state.phase = Phase::Terminating(grace);
             state.was_cut |= state.tree.as_mut().is_some_and(|tree| tree.terminate());

@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::sync::Arc;
 
 use super::lifecycle::Lifecycle;
-use super::wait::{Waiter, would_block};
+use super::wait::{ScopedPoller, would_block};
 use crate::error::Error;
 use crate::primitives::{self, Time};
 use crate::scope::check;
@@ -39,12 +39,12 @@ impl Drop for SignalIfStopped {
 /// A read obeys the current scope, and one that is stopped has taken no byte. If the child is killed
 /// because its own scope stopped or its handle was dropped, reads give the bytes that had arrived,
 /// and then that stop as an error in place of end of file.
-pub struct ChildStdout(pub(super) Output);
+pub struct ChildStdout(pub(super) OutputPipe);
 
 /// Reads a [`Child`](super::Child)'s stderr, as [`ChildStdout`] reads its stdout.
-pub struct ChildStderr(pub(super) Output);
+pub struct ChildStderr(pub(super) OutputPipe);
 
-pub(super) struct Output {
+pub(super) struct OutputPipe {
     pub(super) pipe: PipeReader,
     lifecycle: Arc<Lifecycle>,
     /// Whether the child has closed it in good order.
@@ -53,9 +53,9 @@ pub(super) struct Output {
     backlog: Option<usize>,
 }
 
-impl Output {
-    pub(super) fn new(pipe: PipeReader, lifecycle: &Arc<Lifecycle>) -> Output {
-        Output {
+impl OutputPipe {
+    pub(super) fn new(pipe: PipeReader, lifecycle: &Arc<Lifecycle>) -> OutputPipe {
+        OutputPipe {
             pipe,
             lifecycle: lifecycle.clone(),
             is_complete: false,
@@ -96,10 +96,10 @@ impl Output {
             }
             // The tree was over before that read, so what still holds the pipe is out of our reach.
             ending?;
-            let waiter = Waiter::new()?;
-            ending = self.lifecycle.wake_when_over(waiter.poller());
+            let poller = ScopedPoller::new()?;
+            ending = self.lifecycle.wake_when_over(poller.inner());
             if ending.is_ok() {
-                waiter.wait(&[&self.pipe], None, Time::NEVER)?;
+                poller.wait(&[&self.pipe], None, Time::NEVER)?;
             }
         }
     }
@@ -155,9 +155,9 @@ impl Write for ChildStdin {
         check()?;
         let mut result = self.pipe.try_write(bytes);
         while would_block(&result) {
-            let waiter = Waiter::new()?;
-            self.lifecycle.0.wake_when_over(waiter.poller())?;
-            result = waiter.write(&self.pipe, bytes);
+            let poller = ScopedPoller::new()?;
+            self.lifecycle.0.wake_when_over(poller.inner())?;
+            result = poller.write(&self.pipe, bytes);
         }
         if matches!(&result, Err(error) if error.kind() == io::ErrorKind::BrokenPipe) {
             self.lifecycle.0.check_not_cut()?;

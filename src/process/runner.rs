@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use super::wait::Waiter;
+use super::wait::ScopedPoller;
 use super::{Child, Error};
 use crate::sys::child::{Role, Setting, stream_settings};
 
@@ -69,7 +69,7 @@ impl Runner {
     ///
     /// As for [`output`](super::output).
     pub fn output(&self, command: &mut Command) -> Result<Output, Error> {
-        self.run(command, Mode::Output)
+        self.run(command, Method::Output)
     }
 
     /// Like [`status`](super::status).
@@ -78,7 +78,8 @@ impl Runner {
     ///
     /// As for [`status`](super::status).
     pub fn status(&self, command: &mut Command) -> Result<ExitStatus, Error> {
-        self.run(command, Mode::Status).map(|output| output.status)
+        self.run(command, Method::Status)
+            .map(|output| output.status)
     }
 
     /// Starts `command`, and returns while it runs. Its streams are as with [`Command::spawn`]: shared
@@ -89,29 +90,30 @@ impl Runner {
     ///
     /// If the scope has stopped, or the program cannot be started.
     pub fn spawn(&self, command: &mut Command) -> Result<Child, Error> {
-        let started = self.start(command, Mode::Spawn).and_then(|mut child| {
+        let started = self.start(command, Method::Spawn).and_then(|mut child| {
             child.watch_scope()?;
             Ok(child)
         });
         started.map_err(|error| Error::new(command.get_program(), error.into()))
     }
 
-    fn run(&self, command: &mut Command, mode: Mode) -> Result<Output, Error> {
-        // The waiter comes first, so that nothing is started which could not be waited for.
-        let started = Waiter::new().and_then(|waiter| Ok((self.start(command, mode)?, waiter)));
+    fn run(&self, command: &mut Command, method: Method) -> Result<Output, Error> {
+        // The poller comes first, so that nothing is started which could not be waited for.
+        let started =
+            ScopedPoller::new().and_then(|poller| Ok((self.start(command, method)?, poller)));
         match started {
-            Ok((child, waiter)) => child.collect(Ok(waiter)),
+            Ok((child, poller)) => child.collect(Ok(poller)),
             Err(error) => Err(Error::new(command.get_program(), error.into())),
         }
     }
 
-    /// Starts `command` with the streams that `mode` needs, and changes it as little as std allows.
-    fn start(&self, command: &mut Command, mode: Mode) -> io::Result<Child> {
+    /// Starts `command` with the streams that `method` needs, and changes it as little as std allows.
+    fn start(&self, command: &mut Command, method: Method) -> io::Result<Child> {
         let [stdin, stdout, stderr] = stream_settings(command)?;
         let has_input = self.stdin.is_some();
         if has_input {
             command.stdin(Stdio::piped());
-        } else if mode == Mode::Output && stdin == Setting::Unset {
+        } else if method == Method::Output && stdin == Setting::Unset {
             command.stdin(Stdio::null());
         }
         let set_outputs = |command: &mut Command, from: Setting, to: fn() -> Stdio| {
@@ -122,20 +124,20 @@ impl Runner {
                 command.stderr(to());
             }
         };
-        match mode {
-            Mode::Output => set_outputs(command, Setting::Unset, Stdio::piped),
-            Mode::Status => set_outputs(command, Setting::Piped, Stdio::inherit),
-            Mode::Spawn => {}
+        match method {
+            Method::Output => set_outputs(command, Setting::Unset, Stdio::piped),
+            Method::Status => set_outputs(command, Setting::Piped, Stdio::inherit),
+            Method::Spawn => {}
         }
 
         let shares_stdin = !has_input && matches!(stdin, Setting::Unset | Setting::Inherit);
-        let role = if mode != Mode::Spawn || shares_stdin {
+        let role = if method != Method::Spawn || shares_stdin {
             Role::Foreground
         } else {
             Role::Background
         };
-        let reads_pipe = !has_input && matches!(stdin, Setting::Piped | Setting::Redirected);
-        let child = Child::start(self, command, role, reads_pipe);
+        let input_may_be_cut = !has_input && matches!(stdin, Setting::Piped | Setting::Redirected);
+        let child = Child::start(self, command, role, input_may_be_cut);
 
         set_outputs(command, Setting::Piped, Stdio::piped);
         if has_input {
@@ -152,7 +154,7 @@ impl Runner {
 
 /// Which of [`Runner`]'s methods was called.
 #[derive(Clone, Copy, PartialEq)]
-enum Mode {
+enum Method {
     Output,
     Status,
     Spawn,

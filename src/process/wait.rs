@@ -16,21 +16,21 @@ impl Action for Poller {
 }
 
 /// Waits under the scope that it was made in. A wait may end for no reason.
-pub(super) struct Waiter {
+pub(super) struct ScopedPoller {
     poller: Arc<Poller>,
     watch: Option<Watch>,
 }
 
-impl Waiter {
-    pub(super) fn new() -> io::Result<Waiter> {
+impl ScopedPoller {
+    pub(super) fn new() -> io::Result<ScopedPoller> {
         let token = Token::current();
         token.as_ref().map_or(Ok(()), Token::check)?;
         let poller = Arc::new(Poller::new()?);
         let watch = token.map(|token| token.watch(poller.clone())).transpose()?;
-        Ok(Waiter { poller, watch })
+        Ok(ScopedPoller { poller, watch })
     }
 
-    pub(super) fn poller(&self) -> &Arc<Poller> {
+    pub(super) fn inner(&self) -> &Arc<Poller> {
         &self.poller
     }
 

@@ -15,7 +15,7 @@ use crate::scope;
 const SPIN_ATTEMPTS: u32 = if cfg!(hardstop_loom) { 0 } else { 8 };
 
 /// A parking_lot guard that wakes the queue once it has unlocked.
-pub(super) struct Locked<'a, G> {
+pub(super) struct WakingGuard<'a, G> {
     pub(super) guard: G,
     /// Fields are dropped in order, so this comes after the unlock.
     wake: WakeOnDrop<'a>,
@@ -23,7 +23,7 @@ pub(super) struct Locked<'a, G> {
 
 struct WakeOnDrop<'a>(&'a WaitQueue);
 
-impl<G> Drop for Locked<'_, G> {
+impl<G> Drop for WakingGuard<'_, G> {
     #[inline]
     fn drop(&mut self) {
         self.wake.0.show_to_loom(Release);
@@ -50,7 +50,7 @@ pub(super) struct LockRequest<'a, F> {
 impl<'a, G, F: Fn() -> Option<G>> LockRequest<'a, F> {
     /// Takes the lock if that needs no wait.
     #[inline]
-    pub(super) fn try_lock(&self) -> Option<Locked<'a, G>> {
+    pub(super) fn try_lock(&self) -> Option<WakingGuard<'a, G>> {
         if self.queue.may_overtake(self.access) {
             self.attempt()
         } else {
@@ -60,7 +60,7 @@ impl<'a, G, F: Fn() -> Option<G>> LockRequest<'a, F> {
 
     /// Takes the lock under the current scope.
     #[inline]
-    pub(super) fn lock(self) -> Result<Locked<'a, G>, Error> {
+    pub(super) fn lock(self) -> Result<WakingGuard<'a, G>, Error> {
         scope::check()?;
         match self.try_lock() {
             Some(locked) => Ok(locked),
@@ -69,7 +69,7 @@ impl<'a, G, F: Fn() -> Option<G>> LockRequest<'a, F> {
     }
 
     /// Takes the lock, whatever happens to the current scope.
-    pub(super) fn lock_shielded(self) -> Locked<'a, G> {
+    pub(super) fn lock_shielded(self) -> WakingGuard<'a, G> {
         match self.try_lock() {
             Some(locked) => locked,
             None => scope::shield(|| self.wait()).expect("nothing stops a shield"),
@@ -77,7 +77,7 @@ impl<'a, G, F: Fn() -> Option<G>> LockRequest<'a, F> {
     }
 
     #[cold]
-    fn wait(self) -> Result<Locked<'a, G>, Error> {
+    fn wait(self) -> Result<WakingGuard<'a, G>, Error> {
         // Each spin is longer than the last, so as not to keep taking the holder's cache line.
         let spinner = crossbeam_utils::Backoff::new();
         for _ in 0..SPIN_ATTEMPTS {
@@ -90,10 +90,10 @@ impl<'a, G, F: Fn() -> Option<G>> LockRequest<'a, F> {
     }
 
     #[inline]
-    fn attempt(&self) -> Option<Locked<'a, G>> {
+    fn attempt(&self) -> Option<WakingGuard<'a, G>> {
         self.queue.show_to_loom(Acquire);
         let guard = (self.try_lock)()?;
         let wake = WakeOnDrop(self.queue);
-        Some(Locked { guard, wake })
+        Some(WakingGuard { guard, wake })
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use super::lock::{LockRequest, Locked};
+use super::lock::{LockRequest, WakingGuard};
 use super::queue::{Access, WaitQueue};
 use crate::error::Error;
 
@@ -33,7 +33,7 @@ pub struct Mutex<T: ?Sized> {
 pub struct MutexGuard<'a, T: ?Sized> {
     mutex: &'a Mutex<T>,
     /// `None` only while a condition variable has borrowed the guard.
-    locked: Option<Locked<'a, parking_lot::MutexGuard<'a, T>>>,
+    locked: Option<WakingGuard<'a, parking_lot::MutexGuard<'a, T>>>,
 }
 
 impl<T> Mutex<T> {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use super::lock::{LockRequest, Locked};
+use super::lock::{LockRequest, WakingGuard};
 use super::queue::{Access, WaitQueue};
 use crate::error::Error;
 
@@ -33,12 +33,12 @@ pub struct RwLock<T: ?Sized> {
 /// Shared access to the value in a [`RwLock`]. Dropping it unlocks.
 #[must_use = "dropping the guard unlocks at once"]
 #[clippy::has_significant_drop]
-pub struct RwLockReadGuard<'a, T: ?Sized>(Locked<'a, parking_lot::RwLockReadGuard<'a, T>>);
+pub struct RwLockReadGuard<'a, T: ?Sized>(WakingGuard<'a, parking_lot::RwLockReadGuard<'a, T>>);
 
 /// Exclusive access to the value in a [`RwLock`]. Dropping it unlocks.
 #[must_use = "dropping the guard unlocks at once"]
 #[clippy::has_significant_drop]
-pub struct RwLockWriteGuard<'a, T: ?Sized>(Locked<'a, parking_lot::RwLockWriteGuard<'a, T>>);
+pub struct RwLockWriteGuard<'a, T: ?Sized>(WakingGuard<'a, parking_lot::RwLockWriteGuard<'a, T>>);
 
 impl<T> RwLock<T> {
     const_unless_loom! {

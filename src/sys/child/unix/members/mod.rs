@@ -36,7 +36,7 @@ pub(super) struct Members {
     /// No descendant is older than the child.
     oldest: u64,
     /// Every descendant has come after this.
-    birth: Option<Cursor>,
+    since_spawn: Option<Cursor>,
 }
 
 impl Members {
@@ -49,7 +49,7 @@ impl Members {
             mark,
             is_marked: false,
             oldest,
-            birth: None,
+            since_spawn: None,
         }
     }
 
@@ -134,7 +134,7 @@ impl Members {
 
     /// Looks through the table of processes, and says whether it found new members.
     pub(super) fn search(&mut self) -> bool {
-        let (known, mut cursor) = (self.list.len(), self.birth);
+        let (known, mut cursor) = (self.list.len(), self.since_spawn);
         // A process can fork and exit while the table is read, and then neither is in the reading.
         for round in 0..MOST_READINGS {
             let recent = cursor.and_then(Cursor::read);

@@ -29,15 +29,15 @@ impl Members {
         pipes: &dyn Fn() -> Vec<u64>,
     ) {
         self.is_marked = self.mark.set_limit_of(pid);
-        let birth = Cursor::of_child(pid, began);
-        self.birth = Some(birth);
+        let since_spawn = Cursor::of_child(pid, began);
+        self.since_spawn = Some(since_spawn);
         let mut marked_late = Vec::new();
         // gVisor counts in ticks of 10 ms, so zero tells nothing.
         if cpu_time(pid).is_some_and(|used| used.is_zero() || used > TOO_YOUNG_TO_FORK) {
             marked_late.push(pid);
         }
         for _ in 0..MOST_READINGS {
-            marked_late.extend(self.mark_early_forks(pid, birth, pipes));
+            marked_late.extend(self.mark_early_forks(pid, since_spawn, pipes));
             if marked_late.is_empty() || !self.is_marked {
                 break;
             }
@@ -54,10 +54,10 @@ impl Members {
     fn mark_early_forks(
         &mut self,
         pid: i32,
-        birth: Cursor,
+        since_spawn: Cursor,
         pipes: &dyn Fn() -> Vec<u64>,
     ) -> Vec<i32> {
-        let reading = birth.read_or_guess();
+        let reading = since_spawn.read_or_guess();
         if reading.processes.is_empty() {
             return Vec::new();
         }
