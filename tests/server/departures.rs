@@ -169,3 +169,43 @@ fn of_the_requests_that_a_client_pipelined_and_left_the_whole_unsafe_ones_run_in
     assert_eq!(bodies, [b"b", b"d"]);
     assert!(reports.recv_timeout(PATIENCE).is_err());
 }
+
+/// A server whose handler waits at the gate for the body "slow", and then reports each body.
+fn slow_to_report() -> (Server, Gate, mpsc::Receiver<Vec<u8>>) {
+    let (gate, (sender, reports)) = (Gate::default(), mpsc::channel());
+    let held = gate.clone();
+    let server = serve(Server::builder(), move |request| {
+        if request.body() == b"slow" {
+            held.pass();
+        }
+        sender.send(request.body().clone())?;
+        echo(request)
+    });
+    (server, gate, reports)
+}
+
+#[test]
+fn with_workers_to_spare_a_departed_clients_posts_still_run_one_at_a_time() {
+    let (server, gate, reports) = slow_to_report();
+    let bytes = with_body("POST", "slow") + &with_body("POST", "next");
+    drop(Client::sending(&server, bytes));
+    eventually(|| server.stats().clients_gone >= 1 && gate.arrivals() == 1);
+    assert!(reports.recv_timeout(200 * MS).is_err());
+    gate.open();
+    assert_eq!(reports.recv_timeout(PATIENCE).unwrap(), b"slow");
+    assert_eq!(reports.recv_timeout(PATIENCE).unwrap(), b"next");
+    eventually(|| server.stats().connections == 0);
+}
+
+#[test]
+fn a_shutdown_gives_its_grace_to_a_post_whose_client_left() {
+    let (server, gate, reports) = slow_to_report();
+    drop(Client::sending(&server, with_body("POST", "slow")));
+    eventually(|| server.stats().clients_gone == 1 && gate.arrivals() == 1);
+    std::thread::spawn(move || {
+        std::thread::sleep(200 * MS);
+        gate.open();
+    });
+    server.shutdown(PATIENCE);
+    assert_eq!(reports.try_recv().unwrap(), b"slow");
+}

@@ -230,6 +230,30 @@ fn slow_calls_of_on_timeout_do_not_hold_up_a_quick_one() {
 }
 
 #[test]
+fn a_timeout_reply_whose_drop_blocks_holds_up_nobody() {
+    struct BlocksInDrop(Gate);
+    impl Drop for BlocksInDrop {
+        fn drop(&mut self) {
+            self.0.pass();
+        }
+    }
+
+    let gate = Gate::default();
+    let held = gate.clone();
+    let builder = hasty().on_timeout(move |_| {
+        let mut reply = timeout_reply::graphql();
+        let extension = std::sync::Arc::new(BlocksInDrop(held.clone()));
+        reply.extensions_mut().insert(extension);
+        reply
+    });
+    let server = serve(builder, until_stopped);
+    for _ in 0..2 {
+        assert!(get(&server, "/").json()["errors"].is_array());
+    }
+    gate.open();
+}
+
+#[test]
 fn partial_graphql_data_stays_data() {
     let data = json!({"name": "\"},\"errors\":null,\"x\":{\"\n"});
     let sent = data.clone();

@@ -63,13 +63,14 @@ impl<S: ClientSocket> ServerConnection<S> {
     }
 
     /// A request that may change something must reach its handler, whether or not its client
-    /// waits for the response. It stays in the queue, and `begin` cancels its scope.
+    /// waits for the response. So the connection goes on waiting for it, with its scope cancelled.
+    /// That keeps the client's next request behind it, and gives it the grace of a shutdown.
     pub(super) fn orphan_request(&mut self) {
         self.context.counters.clients_gone.fetch_add(1, Relaxed);
-        if self.phase == Phase::Queued && !self.current.is_safe {
-            self.expires = Time::NEVER;
-        } else {
-            self.cancel_request("the client left");
+        match self.phase {
+            Phase::Queued if !self.current.is_safe => self.expires = Time::NEVER,
+            Phase::Handling if !self.current.is_safe => self.cancel_scope(Some("the client left")),
+            _ => self.cancel_request("the client left"),
         }
     }
 
@@ -83,7 +84,7 @@ impl<S: ClientSocket> ServerConnection<S> {
         self.enter(Phase::Writing, Time::NEVER);
     }
 
-    fn cancel_scope(&mut self, reason: Option<&'static str>) {
+    pub(super) fn cancel_scope(&mut self, reason: Option<&'static str>) {
         if let Some(scope) = self.current.scope.take() {
             self.effects.cancel = Some((scope, reason));
         }

@@ -88,7 +88,7 @@ impl<S: ClientSocket> ServerConnection<S> {
         self.current.scope = Some(scope);
         self.current.is_running = true;
         if self.client_left {
-            self.cancel_request("the client left");
+            self.cancel_scope(Some("the client left"));
         }
         true
     }
@@ -103,6 +103,10 @@ impl<S: ClientSocket> ServerConnection<S> {
         now: Time,
     ) -> bool {
         if !self.stop_running(id, overran) {
+            return false;
+        }
+        if self.client_left {
+            self.cancel_request("the client left");
             return false;
         }
         match outcome {
@@ -154,15 +158,16 @@ impl<S: ClientSocket> ServerConnection<S> {
         }
     }
 
-    /// Takes the response that `on_timeout` made, or `None` if it failed.
+    /// Takes the response that `on_timeout` made, or `None` if it failed. The head is borrowed,
+    /// because dropping its extensions runs user code.
     pub(crate) fn send_timeout_reply(
         &mut self,
         id: RequestId,
-        reply: Option<(response::Parts, Bytes)>,
+        reply: Option<(&response::Parts, Bytes)>,
     ) {
         match reply {
             _ if id != self.request_id => {}
-            Some((head, body)) => self.start_response(&head, Some(body)),
+            Some((head, body)) => self.start_response(head, Some(body)),
             None => self.send_default_timeout_reply(),
         }
     }

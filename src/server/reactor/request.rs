@@ -68,10 +68,11 @@ impl Reactor {
         let (reactor, own_entry) = (self.clone(), entry.clone());
         let make_reply = move || {
             let max_length = reactor.context.limits.max_body;
-            let send =
-                |reply| reactor.update(&own_entry, now(), |it| it.send_timeout_reply(id, reply));
+            let send = |reply: Option<(&response::Parts, _)>| {
+                reactor.update(&own_entry, now(), |it| it.send_timeout_reply(id, reply));
+            };
             match reactor.callbacks.timeout_reply(&request, max_length) {
-                Ok(reply) => send(Some(reply)),
+                Ok((head, body)) => send(Some((&head, body))),
                 Err(error) => {
                     send(None);
                     log_error(Level::Error, "on_timeout failed", &error);
