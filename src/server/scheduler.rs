@@ -52,7 +52,7 @@ pub(crate) struct Scheduler<D: Driver> {
     pub(super) workers: Pool,
     max_workers: usize,
     /// How many workers to keep at work even when handlers are quick.
-    parallel: usize,
+    eager_workers: usize,
     /// How long a worker polls in vain before it returns to the pool.
     max_poll: Duration,
     state: Mutex<State<D::Job>>,
@@ -87,7 +87,11 @@ impl PollerOwner {
 type Locked<'a, D> = MutexGuard<'a, State<<D as Driver>::Job>>;
 
 impl<D: Driver> Scheduler<D> {
-    pub(crate) fn new(max_workers: usize, parallel: usize, idle_timeout: Duration) -> Scheduler<D> {
+    pub(crate) fn new(
+        max_workers: usize,
+        eager_workers: usize,
+        idle_timeout: Duration,
+    ) -> Scheduler<D> {
         let workers = Pool::builder()
             .name("hardstop-worker")
             .max_threads(max_workers)
@@ -98,7 +102,7 @@ impl<D: Driver> Scheduler<D> {
         Scheduler {
             workers: workers.build(),
             max_workers,
-            parallel,
+            eager_workers,
             max_poll: idle_timeout / 8,
             poller_freed: Condvar::default(),
             state: Mutex::new(State {
@@ -210,7 +214,7 @@ impl<D: Driver> Scheduler<D> {
     fn run(&self, driver: &Arc<D>, state: &mut Locked<D>, job: D::Job) {
         state.running += 1;
         let wants_help = if state.poller.is_free() {
-            state.slow_jobs > 0 || state.running < self.parallel
+            state.slow_jobs > 0 || state.running < self.eager_workers
         } else {
             !state.queue.is_empty()
         };

@@ -35,7 +35,7 @@ impl<S: ClientSocket> ServerConnection<S> {
     /// Does all that can be done without waiting. Call it after every other change.
     pub(crate) fn advance(&mut self, now: Time) {
         let mut allowance = BYTES_PER_TURN;
-        self.resumes = Time::NEVER;
+        self.next_turn = Time::NEVER;
         while self.step(now, &mut allowance) || self.expire(now) {}
         self.count_buffered();
     }
@@ -48,7 +48,7 @@ impl<S: ClientSocket> ServerConnection<S> {
         let can_write = self.ready.writable && !self.outbox.is_empty();
         let reads = matches!(self.phase, Phase::Idle | Phase::Reading | Phase::Lingering);
         if *allowance == 0 && (can_write || (reads && self.ready.readable)) {
-            self.resumes = now;
+            self.next_turn = now;
             return false;
         }
         if can_write {
@@ -63,7 +63,7 @@ impl<S: ClientSocket> ServerConnection<S> {
                 if self.inbox.is_empty() {
                     self.read(allowance);
                 }
-                self.sends_ahead |= !self.inbox.is_empty();
+                self.has_sent_early |= !self.inbox.is_empty();
             }
             Phase::Streaming
                 if self.outbox.is_empty()
@@ -107,7 +107,7 @@ impl<S: ClientSocket> ServerConnection<S> {
             Some(0) => self.close("the client left"),
             Some(_) => {}
             None if !self.draining || self.phase == Phase::Reading => return false,
-            None if self.sends_ahead || self.is_delivering() => self.linger(now),
+            None if self.has_sent_early || self.is_delivering() => self.linger(now),
             None => self.close("it is idle"),
         }
         true
@@ -156,12 +156,12 @@ impl<S: ClientSocket> ServerConnection<S> {
 
     fn discard_input(&mut self, now: Time, allowance: &mut usize) -> bool {
         let count = self.read(allowance);
-        self.sends_ahead |= !self.inbox.is_empty();
+        self.has_sent_early |= !self.inbox.is_empty();
         self.inbox = Inbox::default();
         // A shutdown waits only for a client that may send more, or is still owed some bytes.
-        let may_end = count.is_none() && self.draining && !self.sends_ahead;
+        let may_end = count.is_none() && self.draining && !self.has_sent_early;
         if may_end && self.is_delivering() {
-            self.resumes = now.plus(DELIVERY_POLL);
+            self.next_turn = now.plus(DELIVERY_POLL);
         } else if may_end || count == Some(0) {
             self.close("the response has ended");
         }

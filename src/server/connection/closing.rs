@@ -68,15 +68,17 @@ impl<S: ClientSocket> ServerConnection<S> {
     pub(super) fn orphan_request(&mut self) {
         self.context.counters.clients_gone.fetch_add(1, Relaxed);
         match self.phase {
-            Phase::Queued if !self.current.is_safe => self.expires = Time::NEVER,
-            Phase::Handling if !self.current.is_safe => self.cancel_scope(Some("the client left")),
+            Phase::Queued if !self.current.has_safe_method => self.expires = Time::NEVER,
+            Phase::Handling if !self.current.has_safe_method => {
+                self.cancel_scope(Some("the client left"))
+            }
             _ => self.cancel_request("the client left"),
         }
     }
 
     /// Ends the request that is under way, with no further response.
     pub(super) fn cancel_request(&mut self, reason: &'static str) {
-        self.stop_waiting();
+        self.abandon_work();
         self.cancel_scope(Some(reason));
         if let Some(stream) = self.current.paused_stream.take() {
             self.effects.drop_stream = Some(stream);
@@ -131,7 +133,7 @@ impl<S: ClientSocket> ServerConnection<S> {
         }
         self.cancel_request(reason);
         (self.inbox, self.outbox, self.current, self.stall) = Default::default();
-        self.resumes = Time::NEVER;
+        self.next_turn = Time::NEVER;
         self.enter(Phase::Closed, Time::NEVER);
         // The socket goes last, so that the stats are right by the time the client sees the close.
         self.count_buffered();

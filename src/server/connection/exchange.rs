@@ -51,7 +51,7 @@ impl<S: ClientSocket> ServerConnection<S> {
         let caller_deadline = budget.map_or(Time::NEVER, |budget| now.plus(budget));
         self.current.caller_deadline = Some(caller_deadline);
         self.current.arrived = Some(now);
-        self.current.is_safe = head.method.is_safe();
+        self.current.has_safe_method = head.method.is_safe();
         self.enter(Phase::Queued, queue_deadline.min(caller_deadline));
         self.request_id.0 += 1;
         self.effects.enqueue = Some(Box::new(QueuedRequest {
@@ -93,16 +93,15 @@ impl<S: ClientSocket> ServerConnection<S> {
         true
     }
 
-    /// Takes a handler's outcome, and returns `false` if it is too late. `overran` says whether
-    /// the deadline had passed.
+    /// Takes a handler's outcome, and returns `false` if nobody is left to take it.
     pub(crate) fn finish(
         &mut self,
         id: RequestId,
         outcome: HandlerOutcome,
-        overran: bool,
+        is_past_deadline: bool,
         now: Time,
     ) -> bool {
-        if !self.stop_running(id, overran) {
+        if !self.note_work_returned(id, is_past_deadline) {
             return false;
         }
         if self.client_left {
@@ -119,12 +118,12 @@ impl<S: ClientSocket> ServerConnection<S> {
     }
 
     /// A thread is done with request `id`. Returns whether the connection was still waiting for it.
-    pub(super) fn stop_running(&mut self, id: RequestId, overran: bool) -> bool {
+    pub(super) fn note_work_returned(&mut self, id: RequestId, is_past_deadline: bool) -> bool {
         if id != self.request_id {
             self.context.counters.stuck.fetch_sub(1, Relaxed);
             return false;
         }
-        if overran {
+        if is_past_deadline {
             self.count_timeout();
         }
         self.current.is_running = false;
@@ -132,7 +131,7 @@ impl<S: ClientSocket> ServerConnection<S> {
     }
 
     /// Goes on without the queue or the thread that has the request.
-    pub(super) fn stop_waiting(&mut self) {
+    pub(super) fn abandon_work(&mut self) {
         if self.phase == Phase::Queued && self.effects.enqueue.take().is_none() {
             self.effects.dequeue = Some(self.request_id);
         }
@@ -147,7 +146,7 @@ impl<S: ClientSocket> ServerConnection<S> {
         let Some(head) = self.current.head.take() else {
             return self.send_default_timeout_reply();
         };
-        self.stop_waiting();
+        self.abandon_work();
         self.effects.on_timeout = Some((self.request_id, head));
         self.enter(Phase::Overdue, now.plus(ON_TIMEOUT_LIMIT));
     }
@@ -185,7 +184,7 @@ impl<S: ClientSocket> ServerConnection<S> {
     }
 
     fn respond_without_handler(&mut self, response: Response<Body>) {
-        self.stop_waiting();
+        self.abandon_work();
         let (head, body) = response.into_parts();
         self.start_response(&head, body.as_bytes().map(|it| it.to_vec().into()));
     }

@@ -76,7 +76,7 @@ pub(crate) struct ServerConnection<S> {
     /// When the phase runs out of time.
     expires: Time,
     /// When to go on, if `advance` stopped with more to do.
-    resumes: Time,
+    next_turn: Time,
     stall: Option<Stall>,
     ready: SocketEvents,
     inbox: Inbox,
@@ -86,7 +86,7 @@ pub(crate) struct ServerConnection<S> {
     /// The server is shutting down.
     draining: bool,
     /// The client has sent before it had a response, so it may again, and a close could reset it.
-    sends_ahead: bool,
+    has_sent_early: bool,
     /// Nothing more can be sent. Requests that had arrived are still read.
     client_left: bool,
     request_id: RequestId,
@@ -100,7 +100,7 @@ struct CurrentRequest {
     mode: ResponseMode,
     arrived: Option<Time>,
     /// Whether its method is one that changes nothing, such as GET.
-    is_safe: bool,
+    has_safe_method: bool,
     caller_deadline: Option<Time>,
     /// A copy of the request's head, if there is an `on_timeout`.
     head: Option<Box<request::Parts>>,
@@ -129,7 +129,7 @@ impl<S> ServerConnection<S> {
             context,
             phase: Phase::Idle,
             expires: now.plus(first_byte_timeout),
-            resumes: Time::NEVER,
+            next_turn: Time::NEVER,
             stall: None,
             ready: SocketEvents {
                 writable: true,
@@ -139,7 +139,7 @@ impl<S> ServerConnection<S> {
             outbox: Outbox::default(),
             buffered: 0,
             draining: false,
-            sends_ahead: false,
+            has_sent_early: false,
             client_left: false,
             request_id: RequestId::default(),
             current: CurrentRequest::default(),
@@ -158,7 +158,7 @@ impl<S> ServerConnection<S> {
         let times = [sample, self.current.presumed_gone, reader]
             .into_iter()
             .flatten();
-        times.fold(self.expires.min(self.resumes), Time::min)
+        times.fold(self.expires.min(self.next_turn), Time::min)
     }
 
     pub(crate) fn take_effects(&mut self) -> Effects {

@@ -86,8 +86,13 @@ impl<S: ClientSocket> ServerConnection<S> {
     }
 
     /// Ends a stream with its `last` bytes, or with a reset if it has failed.
-    pub(crate) fn end_stream(&mut self, id: RequestId, last: Option<&[u8]>, overran: bool) {
-        if !self.stop_running(id, overran) {
+    pub(crate) fn end_stream(
+        &mut self,
+        id: RequestId,
+        last: Option<&[u8]>,
+        is_past_deadline: bool,
+    ) {
+        if !self.note_work_returned(id, is_past_deadline) {
             return;
         }
         let Some(last) = last else {

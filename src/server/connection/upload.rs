@@ -17,9 +17,9 @@ const MAX_LINE: usize = 8 << 10;
 const LARGE_READ: usize = 4 << 10;
 /// A client that has begun to send in earnest gets up to this much room ahead of its bytes, which
 /// saves copying them as the body grows.
-const MAX_ADVANCE: usize = 1 << 20;
+const MAX_PREALLOCATED: usize = 1 << 20;
 /// That room is at most this fraction of the free memory, so it crowds nobody out.
-const ADVANCE_DIVISOR: usize = 512;
+const PREALLOCATION_DIVISOR: usize = 512;
 
 pub(super) struct Upload {
     pub(super) body: Vec<u8>,
@@ -28,7 +28,7 @@ pub(super) struct Upload {
     /// The stated length, or the sum of the chunks' sizes so far.
     announced: usize,
     /// The bytes of chunk extensions, leading zeros and trailers so far.
-    skipped: usize,
+    framing_bytes: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -48,7 +48,7 @@ impl Upload {
             expects: length.map_or(Part::ChunkSize, |_| Part::Data),
             is_chunked: length.is_none(),
             announced: 0,
-            skipped: 0,
+            framing_bytes: 0,
         };
         upload.announce(length.unwrap_or(0), limits)?;
         Ok(upload)
@@ -115,8 +115,8 @@ impl Upload {
         if needed > self.body.capacity() {
             let mut wanted = needed.saturating_mul(2).min(limits.max_body);
             if data.len() >= LARGE_READ {
-                let advance = MAX_ADVANCE.min(max_capacity / ADVANCE_DIVISOR);
-                wanted = wanted.max(advance.min(self.announced));
+                let preallocated = MAX_PREALLOCATED.min(max_capacity / PREALLOCATION_DIVISOR);
+                wanted = wanted.max(preallocated.min(self.announced));
             }
             if !self.is_chunked {
                 wanted = wanted.min(self.announced);
@@ -135,16 +135,16 @@ impl Upload {
             Part::ChunkSize => {
                 let size = chunk_size(line).ok_or(ErrorReply::BAD_CHUNK)?;
                 let digits_needed = size.max(1).ilog(16) as usize + 1;
-                self.skipped += line.len() - digits_needed;
+                self.framing_bytes += line.len() - digits_needed;
                 self.expects = if size == 0 { Part::Trailer } else { Part::Data };
                 self.announce(size, limits)?;
             }
             Part::ChunkEnd if line.is_empty() => self.expects = Part::ChunkSize,
             Part::Trailer if line.is_empty() => self.expects = Part::Nothing,
-            Part::Trailer if is_field(line) => self.skipped += line.len(),
+            Part::Trailer if is_field(line) => self.framing_bytes += line.len(),
             _ => return Err(ErrorReply::BAD_CHUNK),
         }
-        if self.skipped > limits.max_body.max(limits.max_head) {
+        if self.framing_bytes > limits.max_body.max(limits.max_head) {
             return Err(ErrorReply::BODY_TOO_LARGE);
         }
         Ok(())

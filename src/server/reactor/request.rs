@@ -45,11 +45,13 @@ impl Reactor {
             let result = chosen.and_then(|()| call_handler(&self.handler, whole));
             drop(request.reservation);
             let end = now();
-            let overran = deadline <= end;
+            let is_past_deadline = deadline <= end;
             // What may still panic here is a logger, or the `Drop` of something that the user made.
             panics::contain("cleaning up after a request", || {
-                report(result, overran, |outcome| {
-                    self.update(entry, end, |it| it.finish(id, outcome, overran, end))
+                report(result, is_past_deadline, |outcome| {
+                    self.update(entry, end, |it| {
+                        it.finish(id, outcome, is_past_deadline, end)
+                    })
                 });
             });
             end
@@ -91,17 +93,17 @@ impl Reactor {
 /// Passes a handler's result to `finish`, which says whether it came in time, and then logs.
 fn report(
     result: Result<(response::Parts, Content), BoxError>,
-    overran: bool,
+    is_past_deadline: bool,
     finish: impl FnOnce(HandlerOutcome) -> bool,
 ) {
     let (head, content) = match result {
         Ok(response) => response,
-        Err(error) => return report_error(&error, overran, finish),
+        Err(error) => return report_error(&error, is_past_deadline, finish),
     };
     let in_time = match content {
         Content::Bytes(body) => finish(HandlerOutcome::Response(&head, body)),
         // Whatever feeds it has been stopped, and only a length would show that it was cut.
-        Content::Reader(_unread) if overran && stated_length(&head).is_none() => {
+        Content::Reader(_unread) if is_past_deadline && stated_length(&head).is_none() => {
             finish(HandlerOutcome::TimedOut);
             false
         }
@@ -110,7 +112,7 @@ fn report(
                 reader,
                 scope: Token::inherit(),
                 left: stated_length(&head),
-                began_in_grace: overran,
+                began_in_grace: is_past_deadline,
                 reservation: None,
             });
             finish(HandlerOutcome::Stream(&head, &mut Some(stream)))
@@ -121,10 +123,14 @@ fn report(
     }
 }
 
-fn report_error(error: &BoxError, overran: bool, finish: impl FnOnce(HandlerOutcome) -> bool) {
+fn report_error(
+    error: &BoxError,
+    is_past_deadline: bool,
+    finish: impl FnOnce(HandlerOutcome) -> bool,
+) {
     // Following an error's sources runs user code.
     let is_saturated = || matches!(Error::find(error.as_ref()), Some(Error::Saturated(_)));
-    let (outcome, level) = if overran && !error.is::<Panicked>() {
+    let (outcome, level) = if is_past_deadline && !error.is::<Panicked>() {
         (HandlerOutcome::TimedOut, Level::Warn)
     } else if panics::catch(is_saturated) == Ok(true) {
         (HandlerOutcome::Refused(ErrorReply::BUSY), Level::Warn)

@@ -57,8 +57,9 @@ impl Reactor {
         // First, so that the client's next stream finds room.
         stream.reservation = None;
         let last = last_piece.as_deref().ok();
-        let overran = last.is_none() && matches!(crate::remaining(), Err(Error::Timeout(_)));
-        self.update(entry, now(), |it| it.end_stream(id, last, overran));
+        let is_past_deadline =
+            last.is_none() && matches!(crate::remaining(), Err(Error::Timeout(_)));
+        self.update(entry, now(), |it| it.end_stream(id, last, is_past_deadline));
         if let Err(error) = last_piece {
             log_error(log::Level::Warn, "a response's stream failed", &error);
         }
