@@ -14,7 +14,7 @@ const MAX_PARSED: usize = 500 * 1024;
 
 /// The products that browsers name in their user agents.
 const BROWSER_PRODUCTS: &str = "mozilla applewebkit gecko trident chrome chromium headlesschrome \
-    crios firefox fxios safari edg edge opera opr presto version mobile build";
+    crios firefox fxios safari edg edge opera opr presto msie ubuntu version mobile build";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Field {
@@ -44,6 +44,8 @@ struct Section {
 impl Rules {
     /// The rules for a crawler that goes by any of `names`.
     pub(super) fn parse(file: &[u8], names: &[String]) -> Rules {
+        let decoded = from_utf16(file);
+        let file = decoded.as_ref().map_or(file, String::as_bytes);
         let mut sections = [Section::default(), Section::default()];
         let (mut follows_rule, mut follows_delay) = (false, false);
         for (field, value) in lines(file).filter_map(parse_line) {
@@ -125,22 +127,24 @@ pub(super) fn names_in(user_agent: &str) -> Vec<String> {
     if !is_compatible && !is_browser(first) && !first.is_empty() {
         return vec![first.to_owned()];
     }
-    // Any other word may be the crawler's own. Those that name the platform match no group.
-    let mut names = Vec::new();
-    let mut has_own_product = is_compatible;
+    // The crawler's own name has a version or follows `compatible`. If no word does, any may be it.
+    let (mut marked, mut others) = (Vec::new(), vec![first]);
     let mut previous = "";
-    for word in user_agent.split([' ', ';', ',', '(', ')', '[', ']']) {
+    let words = user_agent.split([' ', ';', ',', '(', ')', '[', ']']);
+    for word in words.filter(|word| !word.is_empty()) {
         let is_address = word.contains([':', '@']) || word.starts_with('+');
-        if !first_name(word).is_empty() && !is_browser(word) && !is_address && previous != "like" {
-            has_own_product |= word.contains('/');
-            names.push(first_name(word).to_owned());
+        if !is_browser(word) && !is_address && previous != "like" {
+            if word.contains('/') || previous == "compatible" {
+                marked.push(first_name(word));
+            } else {
+                others.push(first_name(word));
+            }
         }
         previous = word;
     }
-    if !has_own_product && !first.is_empty() {
-        names.push(first.to_owned());
-    }
-    names
+    let mut names = if marked.is_empty() { others } else { marked };
+    names.retain(|name| !name.is_empty());
+    names.into_iter().map(str::to_owned).collect()
 }
 
 /// The name that `text` starts with: `examplebot` in `examplebot/1.0` and in `examplebot*`.
@@ -156,6 +160,22 @@ fn first_name(text: &str) -> &str {
 pub(super) fn parse_seconds(text: &str) -> Option<Duration> {
     let seconds = text.parse().ok().filter(|&seconds: &f64| seconds >= 0.0)?;
     Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+}
+
+/// The text of a file that an editor saved as UTF-16, with its byte-order mark.
+fn from_utf16(file: &[u8]) -> Option<String> {
+    let to_unit = match file {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return None,
+    };
+    let units = Vec::from_iter(file.as_chunks().0.iter().copied().map(to_unit));
+    let mut text = String::from_utf16_lossy(&units);
+    if file.len() > MAX_PARSED {
+        // The download may have been cut in the midst of this line.
+        text.truncate(text.rfind(['\r', '\n']).unwrap_or(0));
+    }
+    Some(text)
 }
 
 /// The lines that end within the limit on size.

@@ -346,6 +346,29 @@ fn a_crawlers_name_is_found_anywhere_among_a_browsers_words() {
 }
 
 #[test]
+fn the_words_that_describe_a_crawler_are_not_its_name() {
+    for user_agent in [
+        "Mozilla/5.0 (compatible; examplebot/1.0; a research crawler)",
+        "Mozilla/5.0 (compatible; examplebot; crawler)",
+        "Mozilla/5.0 (X11) examplebot/1.0 (crawler)",
+    ] {
+        let file = "User-agent: *\nDisallow: /\n\nUser-agent: crawler\nAllow: /";
+        assert!(!allows(file.to_owned(), user_agent, "/a"), "{user_agent}");
+    }
+}
+
+#[test]
+fn a_file_saved_as_utf16_is_obeyed() {
+    for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        let units = "\u{feff}User-agent: *\r\nDisallow: /é".encode_utf16();
+        let file = Vec::from_iter(units.flat_map(to_bytes));
+        let site = with_robots(move |call| call.ok(&file));
+        assert!(!is_allowed(&polite(), &site.url("/é")));
+        assert!(is_allowed(&polite(), &site.url("/e")));
+    }
+}
+
+#[test]
 fn a_line_that_runs_past_the_size_limit_is_dropped_whole() {
     let start = "User-agent: *\nDisallow: /\n";
     let padding = "\n".repeat(500 * 1024 - start.len() - "Allow: /a".len());
