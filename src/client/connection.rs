@@ -16,7 +16,7 @@ use ureq::unversioned::transport::{Buffers, ConnectionDetails, Connector, NextTi
 
 use super::dial::{Dialer, Endpoint};
 use super::head::{self, Parsed};
-use super::socket::{is_disconnect, within};
+use super::socket::{is_disconnect, with_ureq_timeout};
 use crate::Token;
 use crate::primitives::Generation;
 
@@ -46,7 +46,7 @@ pub(super) struct Connection {
     transport: Box<dyn Transport>,
     /// A forked child must leave its parent's connections alone.
     generation: Generation,
-    is_in_use: bool,
+    was_just_used: bool,
     exchange: Exchange,
 }
 
@@ -204,7 +204,7 @@ impl Transport for Connection {
     }
 
     fn transmit_output(&mut self, amount: usize, timeout: NextTimeout) -> Result<(), Error> {
-        self.is_in_use = true;
+        self.was_just_used = true;
         self.exchange.replay.clear();
         if self.exchange.has_head {
             // This starts a request on a reused connection, which the server may be closing.
@@ -214,14 +214,14 @@ impl Transport for Connection {
                 self.exchange.replay.extend_from_slice(request);
             }
         }
-        within(timeout, || self.send(amount, timeout))
+        with_ureq_timeout(timeout, || self.send(amount, timeout))
     }
 
     fn await_input(&mut self, timeout: NextTimeout) -> Result<bool, Error> {
         if self.exchange.has_head {
             self.read_body(timeout)
         } else {
-            within(timeout, || self.read_head(timeout))
+            with_ureq_timeout(timeout, || self.read_head(timeout))
         }
     }
 
@@ -232,7 +232,7 @@ impl Transport for Connection {
         self.generation == Generation::current()
             && self.exchange.refusal.is_none()
             && self.exchange.held.is_empty()
-            && (mem::take(&mut self.is_in_use) || self.transport.is_open())
+            && (mem::take(&mut self.was_just_used) || self.transport.is_open())
     }
 
     fn is_tls(&self) -> bool {
@@ -263,7 +263,7 @@ impl Connector for ScopedConnector {
             transport: endpoint.connect(details.timeout)?,
             endpoint,
             generation: Generation::current(),
-            is_in_use: false,
+            was_just_used: false,
             exchange: Exchange::default(),
         }))
     }

@@ -16,7 +16,7 @@ use ureq::unversioned::transport::{
 };
 use ureq::{Error, Proxy, ProxyProtocol, Timeout};
 
-use super::socket::{BacklogFlag, SocketTransport, within};
+use super::socket::{BacklogFlag, SocketTransport, with_ureq_timeout};
 use super::tls::TlsConnectors;
 use crate::net::{self, TcpStream};
 
@@ -109,7 +109,7 @@ impl Endpoint {
         };
         let plain = match self.config.proxy() {
             Some(proxy) if !proxy.is_no_proxy(&self.uri) => self.tunnel(proxy, &mut details)?,
-            _ => within(timeout, || self.dial(&details))?.boxed(),
+            _ => with_ureq_timeout(timeout, || self.dial(&details))?.boxed(),
         };
         if details.needs_tls() {
             self.dialer.tls.secure(plain, details)
@@ -125,7 +125,7 @@ impl Endpoint {
     ) -> Result<Box<dyn Transport>, Error> {
         check_proxy(proxy).map_err(|reason| io::Error::new(ErrorKind::Unsupported, reason))?;
         if proxy.resolve_target() && (details.needs_tls() || proxy.force_tunnel()) {
-            let target = within(details.timeout, || self.resolve(details))?;
+            let target = with_ureq_timeout(details.timeout, || self.resolve(details))?;
             details.addrs.push(target[0]);
         }
         let target = self.clone();
@@ -153,7 +153,7 @@ impl Endpoint {
             ..NextTimeout::default()
         };
         let resolver = &self.dialer.options.resolver;
-        let found = within(timeout, || Ok(resolver.resolve(host, port)?))?;
+        let found = with_ureq_timeout(timeout, || Ok(resolver.resolve(host, port)?))?;
         let addresses = Vec::from_iter(self.config.ip_family().keep_wanted(found.into_iter()));
         if addresses.is_empty() {
             return Err(Error::HostNotFound);

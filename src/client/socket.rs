@@ -136,7 +136,7 @@ impl Transport for SocketTransport {
         {
             self.buffers = buffers;
         }
-        self.last_read = within(timeout, || Ok(self.read(timeout)?))?;
+        self.last_read = with_ureq_timeout(timeout, || Ok(self.read(timeout)?))?;
         self.buffers.input_appended(self.last_read);
         Ok(self.last_read > 0)
     }
@@ -150,7 +150,7 @@ impl Transport for SocketTransport {
 /// Writes `bytes` until they have all gone, or the socket is full and has something to read. What
 /// was not written stays in `bytes`.
 fn write(stream: &TcpStream, bytes: &mut &[u8], timeout: NextTimeout) -> Result<(), Error> {
-    within(timeout.for_write(), || {
+    with_ureq_timeout(timeout.for_write(), || {
         while !bytes.is_empty()
             && let Some(written) = stream.write_unless_readable(bytes)?
         {
@@ -162,7 +162,7 @@ fn write(stream: &TcpStream, bytes: &mut &[u8], timeout: NextTimeout) -> Result<
 
 /// Applies one of ureq's own timeouts, and reports it as ureq would.
 #[inline]
-pub(super) fn within<T>(
+pub(super) fn with_ureq_timeout<T>(
     timeout: NextTimeout,
     work: impl FnOnce() -> Result<T, Error>,
 ) -> Result<T, Error> {

@@ -6,12 +6,12 @@ use http::header::{DATE, RETRY_AFTER};
 use http::{HeaderMap, StatusCode};
 use url::Url;
 
-use super::error::{Error, Halt, without_credentials};
+use super::error::{AttemptError, Error, without_credentials};
 use super::http_client::for_another_origin;
 use super::limits::ResponseLimits;
-use super::options::{Caller, RouteIndex};
+use super::options::{CallSite, RouteIndex};
 use super::page::{Page, Protocol, Trimmed};
-use super::robots::Query;
+use super::robots::RobotsQuery;
 use super::shared::Shared;
 use super::{address, urls};
 
@@ -61,17 +61,17 @@ impl<'a> Attempt<'a> {
         &mut self,
         hop: &mut Hop,
         headers: HeaderMap,
-        caller: Caller,
-    ) -> Result<Page, Halt> {
+        call_site: CallSite,
+    ) -> Result<Page, AttemptError> {
         let options = &self.shared.options;
         let start = self.turn.map(|_| crate::now());
         let callers_deadline = crate::deadline();
-        let set_at = options.timeout_set_at.unwrap_or(caller);
+        let set_at = options.timeout_set_at.unwrap_or(call_site);
         let budget = options.timeout.saturating_sub(hop.spent);
         let result = crate::with_timeout_from(set_at, budget, || {
             self.follow(hop, headers, crate::deadline() != callers_deadline)
         });
-        if let (Err(Halt::Postponed { .. }), Some(start)) = (&result, start) {
+        if let (Err(AttemptError::Postponed { .. }), Some(start)) = (&result, start) {
             hop.spent += crate::now() - start;
         }
         result
@@ -93,13 +93,13 @@ impl<'a> Attempt<'a> {
         hop: &mut Hop,
         mut headers: HeaderMap,
         owns_deadline: bool,
-    ) -> Result<Page, Halt> {
+    ) -> Result<Page, AttemptError> {
         let options = &self.shared.options;
         let limits = ResponseLimits {
             max_body: options.max_body,
             max_redirects: options.max_redirects,
             reads_error_bodies: true,
-            kept_cuts: if options.keep_partial {
+            accepted_trims: if options.keep_partial {
                 &[Trimmed::Time, Trimmed::Length, Trimmed::Disconnect]
             } else {
                 &[]
@@ -130,13 +130,13 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    fn require_turn(&self, url: &Url) -> Result<(), Halt> {
+    fn require_turn(&self, url: &Url) -> Result<(), AttemptError> {
         if let Some(turn) = self.turn
             && let host = urls::host_key(url)
             && !host.is_empty()
             && host != turn
         {
-            return Err(Halt::Postponed { host, until: None });
+            return Err(AttemptError::Postponed { host, until: None });
         }
         Ok(())
     }
@@ -160,9 +160,9 @@ impl<'a> Attempt<'a> {
         url: &Url,
         route: RouteIndex,
         owns_deadline: bool,
-    ) -> Result<(), Halt> {
+    ) -> Result<(), AttemptError> {
         let shared = self.shared;
-        let query = Query {
+        let query = RobotsQuery {
             url,
             route,
             options: &shared.options,
@@ -183,7 +183,7 @@ impl<'a> Attempt<'a> {
             let url = without_credentials(url);
             Err(Error::Disallowed { url }.into())
         });
-        if matches!(&verdict, Err(Halt::Failed(error)) if error.is_timeout()) {
+        if matches!(&verdict, Err(AttemptError::Failed(error)) if error.is_timeout()) {
             shared.counters.record_robots_timeout();
         }
         verdict
@@ -195,7 +195,7 @@ impl<'a> Attempt<'a> {
         route: RouteIndex,
         headers: &HeaderMap,
         limits: &ResponseLimits,
-    ) -> Result<Page, Halt> {
+    ) -> Result<Page, AttemptError> {
         self.require_turn(url)?;
         crate::check()?;
         let mut asked = None;
@@ -243,7 +243,8 @@ fn call_on_this_thread(
     match (crate::remaining(), result) {
         (Ok(_), result) => result,
         (Err(crate::Error::Timeout(_)), Ok(page))
-            if page.trimmed == Some(Trimmed::Time) && limits.kept_cuts.contains(&Trimmed::Time) =>
+            if page.trimmed == Some(Trimmed::Time)
+                && limits.accepted_trims.contains(&Trimmed::Time) =>
         {
             Ok(page)
         }

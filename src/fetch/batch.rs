@@ -14,8 +14,8 @@ use std::{mem, thread};
 use http::HeaderMap;
 
 use super::attempt::{Attempt, Hop};
-use super::error::{Error, Halt};
-use super::options::Caller;
+use super::error::{AttemptError, Error};
+use super::options::CallSite;
 use super::page::Page;
 use super::schedule::{Host, Schedule, nth_pause};
 use super::shared::Shared;
@@ -57,12 +57,12 @@ struct Outcome {
     /// How long the host should now be left alone.
     rest: Duration,
     job: Job,
-    result: Result<Page, Halt>,
+    result: Result<Page, AttemptError>,
 }
 
 struct Batch<'a> {
     shared: &'a Arc<Shared>,
-    caller: Caller,
+    call_site: CallSite,
     each: &'a mut Callback<'a>,
     frontier: Frontier,
     schedule: Schedule<Job>,
@@ -74,13 +74,13 @@ struct Batch<'a> {
 
 pub(super) fn run<'a>(
     shared: &'a Arc<Shared>,
-    caller: Caller,
+    call_site: CallSite,
     list: &mut dyn Iterator<Item = String>,
     each: &'a mut Callback<'a>,
 ) -> Result<(), crate::Error> {
     let mut batch = Batch {
         shared,
-        caller,
+        call_site,
         each,
         frontier: Frontier(VecDeque::new()),
         schedule: Schedule::new(),
@@ -173,10 +173,10 @@ impl Batch<'_> {
                     continue;
                 }
             };
-            let (shared, caller) = (self.shared.clone(), self.caller);
+            let (shared, call_site) = (self.shared.clone(), self.call_site);
             self.workers.start(move || {
                 let mut attempt = Attempt::new(&shared, Some(&host));
-                let result = attempt.run(&mut job.hop, HeaderMap::new(), caller);
+                let result = attempt.run(&mut job.hop, HeaderMap::new(), call_site);
                 let rest = attempt.rest();
                 turn.end(rest);
                 Outcome {
@@ -206,20 +206,22 @@ impl Batch<'_> {
         } = outcome.unwrap_or_else(|panic| resume_unwind(panic));
         let now = crate::now();
         let result = match result {
-            Err(Halt::Postponed { host: next, until }) => {
+            Err(AttemptError::Postponed { host: next, until }) => {
                 let until = until.filter(|_| *next == *host).unwrap_or(now);
                 self.schedule.release(host, until.max(now + rest));
                 let next = queue_name(next);
                 return self.schedule.push_front(next, job);
             }
-            Err(Halt::Failed(error)) if error.is_saturated() && job.retries < MAX_RETRIES => {
+            Err(AttemptError::Failed(error))
+                if error.is_saturated() && job.retries < MAX_RETRIES =>
+            {
                 self.shared.counters.record(&Err(error));
                 let pause = nth_pause(RETRY_PAUSES, job.retries);
                 let pause = pause.mul_f64(1.0 - fastrand::f64() / 2.0);
                 job.retries += 1;
                 return self.retry_at(now + rest.max(pause), host, job);
             }
-            Err(Halt::Failed(error)) => Err(error),
+            Err(AttemptError::Failed(error)) => Err(error),
             Ok(page) => Ok(page),
         };
         self.schedule.release(host, now + rest);

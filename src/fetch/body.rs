@@ -46,7 +46,7 @@ pub(super) fn read(
     if layers.is_empty()
         && let Some(length) = body.content_length()
     {
-        if length > limit && !limits.kept_cuts.contains(&Trimmed::Length) {
+        if length > limit && !limits.accepted_trims.contains(&Trimmed::Length) {
             return Err(limits.too_large(&page));
         }
         let expected = length.min(limit).min(MAX_RESERVED);

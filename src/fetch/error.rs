@@ -233,7 +233,7 @@ impl fmt::Display for Cause {
 }
 
 /// Why an attempt at a fetch gave no page.
-pub(super) enum Halt {
+pub(super) enum AttemptError {
     Failed(Error),
     /// The fetch can go on in a turn at `host`, and not before `until` if that is set.
     Postponed {
@@ -242,9 +242,9 @@ pub(super) enum Halt {
     },
 }
 
-impl<E: Into<Error>> From<E> for Halt {
-    fn from(error: E) -> Halt {
-        Halt::Failed(error.into())
+impl<E: Into<Error>> From<E> for AttemptError {
+    fn from(error: E) -> AttemptError {
+        AttemptError::Failed(error.into())
     }
 }
 

@@ -8,9 +8,9 @@ use http::HeaderMap;
 
 use super::attempt::{Attempt, Hop};
 use super::batch::{self, Frontier};
-use super::error::{Error, Halt};
+use super::error::{AttemptError, Error};
 use super::http_client::prepare_headers;
-use super::options::Caller;
+use super::options::CallSite;
 use super::page::Page;
 use super::shared::Shared;
 use super::stats::FetchStats;
@@ -87,13 +87,15 @@ impl Fetcher {
         self.fetch_one(url, prepare_headers(headers)?, Location::caller())
     }
 
-    fn fetch_one(&self, url: &str, headers: HeaderMap, caller: Caller) -> Result<Page, Error> {
+    fn fetch_one(&self, url: &str, headers: HeaderMap, call_site: CallSite) -> Result<Page, Error> {
         let shared = self.0.in_this_process();
         let result = Hop::first(url).and_then(|mut hop| {
-            let result = Attempt::new(shared, None).run(&mut hop, headers, caller);
+            let result = Attempt::new(shared, None).run(&mut hop, headers, call_site);
             result.map_err(|halt| match halt {
-                Halt::Failed(error) => error,
-                Halt::Postponed { .. } => unreachable!("only a fetch that takes turns waits"),
+                AttemptError::Failed(error) => error,
+                AttemptError::Postponed { .. } => {
+                    unreachable!("only a fetch that takes turns waits")
+                }
             })
         });
         shared.counters.record(&result);

@@ -12,7 +12,7 @@ pub(super) struct ResponseLimits {
     pub(super) max_redirects: usize,
     pub(super) reads_error_bodies: bool,
     /// The cuts that still give a page.
-    pub(super) kept_cuts: &'static [Trimmed],
+    pub(super) accepted_trims: &'static [Trimmed],
 }
 
 impl ResponseLimits {
@@ -37,7 +37,7 @@ impl ResponseLimits {
         }
         match page.trimmed {
             None => Ok(page),
-            Some(cut) if self.kept_cuts.contains(&cut) => Ok(page),
+            Some(cut) if self.accepted_trims.contains(&cut) => Ok(page),
             Some(Trimmed::Length) => Err(self.too_large(&page)),
             Some(_) => Err(cause.unwrap_or_else(|| Error::network(&page.url, "it was cut short"))),
         }

@@ -11,7 +11,7 @@ use super::page::Protocol;
 use crate::net::Resolver;
 
 /// A line of the user's code, for a timeout to name.
-pub(super) type Caller = &'static Location<'static>;
+pub(super) type CallSite = &'static Location<'static>;
 
 /// An index into the routes, or `None` for built-in HTTP.
 pub(super) type RouteIndex = Option<usize>;
@@ -21,9 +21,9 @@ pub(super) struct Options {
     pub(super) user_agent: String,
     pub(super) timeout: Duration,
     /// The default timeout is set by no line, so it names the fetch.
-    pub(super) timeout_set_at: Option<Caller>,
-    pub(super) max_timeout: Option<(Duration, Caller)>,
-    pub(super) idle_timeout: Option<(Duration, Caller)>,
+    pub(super) timeout_set_at: Option<CallSite>,
+    pub(super) max_timeout: Option<(Duration, CallSite)>,
+    pub(super) idle_timeout: Option<(Duration, CallSite)>,
     pub(super) keep_partial: bool,
     pub(super) max_body: usize,
     pub(super) max_redirects: usize,

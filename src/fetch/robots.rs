@@ -11,7 +11,7 @@ use http::StatusCode;
 use url::{Position, Url};
 
 use super::cache::{Cache, Cached};
-use super::error::{Cause, Error, Halt, without_credentials};
+use super::error::{AttemptError, Cause, Error, without_credentials};
 use super::limits::ResponseLimits;
 use super::options::{Options, RouteIndex};
 use super::page::{Page, Trimmed};
@@ -36,11 +36,11 @@ const LIMITS: ResponseLimits = ResponseLimits {
     max_body: 512 * 1024,
     max_redirects: 10,
     reads_error_bodies: false,
-    kept_cuts: &[Trimmed::Length],
+    accepted_trims: &[Trimmed::Length],
 };
 
 /// A fetch that needs its site's rules.
-pub(super) struct Query<'a> {
+pub(super) struct RobotsQuery<'a> {
     pub(super) url: &'a Url,
     pub(super) route: RouteIndex,
     pub(super) options: &'a Options,
@@ -58,14 +58,14 @@ enum Answer {
 }
 
 #[derive(Clone)]
-struct Entry {
+struct CachedAnswer {
     answer: Answer,
     received: Instant,
     /// How many requests in a row have failed.
     failures: u32,
 }
 
-impl Entry {
+impl CachedAnswer {
     /// When to ask again, if this is a failure that may pass.
     fn retry_at(&self) -> Option<Instant> {
         if !matches!(self.answer, Answer::Failure(_)) || self.failures >= MAX_FAILURES {
@@ -84,7 +84,7 @@ impl Entry {
     }
 }
 
-impl Cached for Entry {
+impl Cached for CachedAnswer {
     fn bytes(&self) -> usize {
         let bytes = match &self.answer {
             Answer::Rules(rules) => rules.bytes(),
@@ -99,7 +99,7 @@ impl Cached for Entry {
 pub(super) struct Robots {
     names: Vec<String>,
     no_rules: Arc<Rules>,
-    cache: Cache<Entry>,
+    cache: Cache<CachedAnswer>,
 }
 
 impl Robots {
@@ -114,9 +114,9 @@ impl Robots {
     /// The rules of the query's site. `download` makes one request, and follows no redirect.
     pub(super) fn rules(
         &self,
-        query: &Query<'_>,
-        download: impl FnMut(&Url, RouteIndex, &ResponseLimits) -> Result<Page, Halt>,
-    ) -> Result<Arc<Rules>, Halt> {
+        query: &RobotsQuery<'_>,
+        download: impl FnMut(&Url, RouteIndex, &ResponseLimits) -> Result<Page, AttemptError>,
+    ) -> Result<Arc<Rules>, AttemptError> {
         if !query.url.has_host() || query.url.path() == PATH {
             return Ok(self.no_rules.clone());
         }
@@ -126,7 +126,7 @@ impl Robots {
             // A fetch that has spent its budget cannot go on, but the site's next one will ask.
             (until @ Some(_), _) if query.can_wait && crate::remaining().is_ok() => {
                 let host = urls::host_key(query.url);
-                Err(Halt::Postponed { host, until })
+                Err(AttemptError::Postponed { host, until })
             }
             (_, Answer::Failure(error)) => Err(Error::clone(&error).into()),
             // The RFC takes too many redirects to mean that there is no file.
@@ -137,9 +137,9 @@ impl Robots {
     /// The entry at the end of the site's redirects, or after too many of them.
     fn follow(
         &self,
-        query: &Query<'_>,
-        mut download: impl FnMut(&Url, RouteIndex, &ResponseLimits) -> Result<Page, Halt>,
-    ) -> Result<Entry, Halt> {
+        query: &RobotsQuery<'_>,
+        mut download: impl FnMut(&Url, RouteIndex, &ResponseLimits) -> Result<Page, AttemptError>,
+    ) -> Result<CachedAnswer, AttemptError> {
         let mut redirects: Vec<(String, u32)> = Vec::new();
         let mut target: Option<Arc<Url>> = None;
         let mut entry = loop {
@@ -155,7 +155,7 @@ impl Robots {
                 None => cache_key(route, query.url, PATH),
             };
             let now = crate::now();
-            let is_fresh = |entry: &Entry| entry.is_fresh(now, query.can_wait);
+            let is_fresh = |entry: &CachedAnswer| entry.is_fresh(now, query.can_wait);
             let entry = self.cache.get_or_look_up(&key, is_fresh, |stale| {
                 let file = target
                     .as_deref()
@@ -186,18 +186,18 @@ impl Robots {
     /// Makes one request. Fails if what happened says nothing about the site.
     fn look_up(
         &self,
-        query: &Query<'_>,
+        query: &RobotsQuery<'_>,
         file: &Url,
-        stale: Option<Entry>,
-        download: impl FnOnce() -> Result<Page, Halt>,
-    ) -> Result<Entry, Halt> {
+        stale: Option<CachedAnswer>,
+        download: impl FnOnce() -> Result<Page, AttemptError>,
+    ) -> Result<CachedAnswer, AttemptError> {
         let left = crate::remaining()?;
         let had_full_budget = query.owns_deadline && left >= Some(query.options.timeout / 10 * 9);
         let earlier = stale.map_or(0, |entry| entry.failures);
         let earlier = if earlier < MAX_FAILURES { earlier } else { 0 };
         let answer = match download() {
             Ok(page) => self.interpret(page, file),
-            Err(Halt::Failed(error)) => Err(error),
+            Err(AttemptError::Failed(error)) => Err(error),
             Err(postponed) => return Err(postponed),
         };
         let failed = |error, count| (Answer::Failure(Arc::new(error)), earlier + count);
@@ -218,7 +218,7 @@ impl Robots {
             Err(error) => failed(unreachable(file, Cause::new(error)), 1),
         };
         let received = crate::now();
-        Ok(Entry {
+        Ok(CachedAnswer {
             answer,
             received,
             failures,
