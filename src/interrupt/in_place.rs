@@ -111,7 +111,7 @@ pub(crate) struct Cutter {
 }
 
 struct State {
-    phase: Phase,
+    phase: CutterPhase,
     cause: Option<Error>,
     first_cut: Option<String>,
     /// From the stop until the first look, which may have a child to kill before this process exits.
@@ -119,7 +119,7 @@ struct State {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Phase {
+enum CutterPhase {
     Exposed,
     Paused,
     Ended,
@@ -147,7 +147,7 @@ impl Cutter {
         Arc::new(Cutter {
             cut: Box::new(cut),
             state: Mutex::new(State {
-                phase: Phase::Exposed,
+                phase: CutterPhase::Exposed,
                 cause: None,
                 first_cut: None,
                 exit_hold: None,
@@ -161,8 +161,8 @@ impl Cutter {
         let (mut pauses, mut warn_at) = (PAUSES, now().plus(PATIENCE));
         let mut spared: Option<String> = None;
         let mut state = self.state.lock();
-        while state.phase != Phase::Ended && now() < until {
-            let outcome = (state.phase == Phase::Exposed).then(&self.cut);
+        while state.phase != CutterPhase::Ended && now() < until {
+            let outcome = (state.phase == CutterPhase::Exposed).then(&self.cut);
             state.exit_hold = None;
             match outcome {
                 Some(Outcome::Cut(what)) => {
@@ -185,7 +185,7 @@ impl Cutter {
                 Duration::ZERO => until,
                 pause => now().plus(pause).min(until),
             };
-            while state.phase != Phase::Ended && now() < next {
+            while state.phase != CutterPhase::Ended && now() < next {
                 self.ended.wait_until(&mut state, next);
             }
         }
@@ -208,7 +208,7 @@ impl Hook for Cutter {
     fn trigger(self: Arc<Self>, cause: &Error) {
         // No hook thread has this cutter yet, so nobody holds the lock for long.
         let mut state = self.state.lock();
-        if state.phase != Phase::Ended {
+        if state.phase != CutterPhase::Ended {
             state.cause = Some(cause.clone());
             state.exit_hold = Some(Hold::new());
             drop(state);
@@ -218,7 +218,7 @@ impl Hook for Cutter {
 
     fn end(&self) -> Option<String> {
         let mut state = self.state.lock();
-        state.phase = Phase::Ended;
+        state.phase = CutterPhase::Ended;
         state.exit_hold = None;
         self.ended.notify_all();
         state.first_cut.take()
@@ -226,9 +226,9 @@ impl Hook for Cutter {
 
     fn set_paused(&self, is_paused: bool) {
         self.state.lock().phase = if is_paused {
-            Phase::Paused
+            CutterPhase::Paused
         } else {
-            Phase::Exposed
+            CutterPhase::Exposed
         };
     }
 }

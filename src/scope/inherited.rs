@@ -69,14 +69,13 @@ impl Node {
     /// For a node that is being dropped.
     #[inline]
     pub(super) fn take_links(&mut self) -> Option<Box<Links>> {
+        let links = self.links.get_mut().take()?;
         // A dead node may have been moved, so its address cannot be used to look it up.
-        let is_lost = self.is_inherited() && self.links.is_locked();
-        let links = self.links.get_mut().take();
-        if is_lost {
+        if self.is_inherited() && self.links.is_locked() {
             mem::forget(links);
             return None;
         }
-        links
+        Some(links)
     }
 
     /// Tests the lock, unless this process has done so before. `Some` if it is lost.

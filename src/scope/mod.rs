@@ -32,6 +32,7 @@ pub use future::WaitForStop;
 pub(crate) use hooks::{Hook, HookKind, hooked, own_wait};
 pub use lease::Lease;
 pub use sleep::sleep;
+#[cfg(feature = "fetch")]
 pub(crate) use sleep::sleep_until;
 pub use stats::{Stats, stats};
 pub(crate) use tag::{Tag, tag, with_tag};

@@ -132,6 +132,7 @@ impl Node {
         Node::at_depth(depth, parent, context, own)
     }
 
+    #[inline(always)]
     fn at_depth(depth: u8, parent: Option<Arc<Node>>, context: Context, own: Limit) -> Arc<Node> {
         let mut inherited = Limit::NONE;
         let mut changes_clock = false;
@@ -161,7 +162,7 @@ impl Node {
         node
     }
 
-    #[inline]
+    #[inline(always)]
     fn allocate(
         parent: Option<Arc<Node>>,
         context: Context,
@@ -180,10 +181,12 @@ impl Node {
         })
     }
 
+    #[inline]
     pub(super) fn without_deadline(parent: Option<Arc<Node>>, context: Context) -> Arc<Node> {
         Node::new(parent, context, Limit::NONE)
     }
 
+    #[inline]
     pub(super) fn with_deadline(
         parent: Option<Arc<Node>>,
         context: Context,
@@ -399,13 +402,15 @@ impl Node {
 impl Context {
     #[inline]
     fn into_links(self) -> Option<Box<Links>> {
-        if !self.clock.is_manual() && self.tag.is_none() {
-            return None;
-        }
+        (self.clock.is_manual() || self.tag.is_some()).then(|| self.box_up())
+    }
+
+    #[cold]
+    fn box_up(self) -> Box<Links> {
         let mut links = Box::<Links>::default();
         links.extras().clock = self.clock;
         links.extras().tag = self.tag;
-        Some(links)
+        links
     }
 }
 

@@ -18,7 +18,7 @@
 //! 4. A call is ended at most once, and [`Wake::Kill`] runs under the lock. So when the owner has
 //!    taken a call off the list, a kill has finished or will never run.
 //!
-//! Locks: `Slot::state`, then the watchdog's. A node's lock is never held with it.
+//! Locks: `ThreadSlot::state`, then the watchdog's. A node's lock is never held with it.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -38,7 +38,7 @@ const TIMER: u8 = 2;
 
 /// Aligned so that `check` reads a cache line that no other thread writes until a stop.
 #[repr(align(64))]
-pub(super) struct Slot {
+pub(super) struct ThreadSlot {
     flag: AtomicU8,
     /// Empty in a forked child, which must not wake calls that go on in its parent.
     state: PerProcess<Mutex<State>>,
@@ -83,7 +83,7 @@ pub(super) enum WokenBy {
 /// What is left to do once the lock has been released.
 type Notifications = SmallVec<[(Wake, Error); 1]>;
 
-impl Slot {
+impl ThreadSlot {
     pub(super) fn raise(&self) {
         // Release: whoever lowers the flag must see the stop that raised it.
         self.flag.fetch_or(RECHECK, Release);
@@ -127,11 +127,11 @@ impl Slot {
     }
 
     fn as_target(self: &Arc<Self>) -> Target {
-        Arc::<Slot>::downgrade(self)
+        Arc::<ThreadSlot>::downgrade(self)
     }
 }
 
-impl Fire for Slot {
+impl Fire for ThreadSlot {
     fn fire(self: Arc<Self>) {
         let (now, mut next) = (now(), Time::NEVER);
         let mut notifications = Notifications::new();
@@ -192,13 +192,13 @@ impl BlockedCall {
 
 /// The owning thread's side of a slot.
 pub(super) struct SlotOwner {
-    pub(super) slot: Arc<Slot>,
+    pub(super) slot: Arc<ThreadSlot>,
     scheduled: Cell<Time>,
 }
 
 impl SlotOwner {
     pub(super) fn new() -> SlotOwner {
-        let slot = Slot {
+        let slot = ThreadSlot {
             flag: AtomicU8::new(0),
             state: PerProcess::new(State::new()),
         };

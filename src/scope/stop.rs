@@ -18,7 +18,7 @@ use smallvec::SmallVec;
 
 use super::cause::Stop;
 use super::node::{Links, Node};
-use super::slot::Slot;
+use super::slot::ThreadSlot;
 use super::watchers::{Place, Watcher, Watchers};
 use super::{Action, stats};
 use crate::diagnostics;
@@ -55,7 +55,7 @@ struct Spreading {
 
 enum ToNotify {
     /// A thread, with the node that it is under.
-    Thread(Arc<Slot>, Arc<Node>),
+    Thread(Arc<ThreadSlot>, Arc<Node>),
     Action(Arc<dyn Action>),
 }
 

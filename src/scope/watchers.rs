@@ -7,7 +7,7 @@ use slab::Slab;
 
 use super::Action;
 use super::node::Node;
-use super::slot::Slot;
+use super::slot::ThreadSlot;
 use crate::primitives::Generation;
 
 /// A list with no watchers left keeps room for this many.
@@ -15,7 +15,7 @@ const KEPT_CAPACITY: usize = 64;
 
 pub(super) enum Watcher {
     Child(Weak<Node>),
-    Thread(Arc<Slot>),
+    Thread(Arc<ThreadSlot>),
     /// A forked child does not run its parent's actions, which would end the parent's calls.
     Action(Arc<dyn Action>, Generation),
     /// `None` once the stop has taken it.

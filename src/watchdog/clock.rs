@@ -24,6 +24,7 @@ impl Clock {
     }
 
     /// Fires `target` once `at` has passed. Fails if the watchdog cannot be started.
+    #[inline]
     pub(crate) fn schedule(&self, at: Time, target: Target) -> Result<Key, Error> {
         match self {
             Clock::System => thread::schedule(at, target),
@@ -32,6 +33,7 @@ impl Clock {
     }
 
     /// Withdraws a timer. Its key may have been reused, so `is_mine` must accept the target.
+    #[inline]
     pub(crate) fn unschedule(&self, key: Key, is_mine: impl FnOnce(&Target) -> bool) {
         match self {
             _ if key == Key::NONE => {}
@@ -40,12 +42,14 @@ impl Clock {
         }
     }
 
+    #[inline]
     pub(crate) fn is_manual(&self) -> bool {
         matches!(self, Clock::Manual(_))
     }
 }
 
 impl PartialEq for Clock {
+    #[inline]
     fn eq(&self, other: &Clock) -> bool {
         match (self, other) {
             (Clock::System, Clock::System) => true,

@@ -212,6 +212,7 @@ impl<T> Wheel<T> {
         self.set_head(slot.index(), index);
     }
 
+    #[inline]
     fn link(&mut self, index: u32) {
         let slot = self.slot_for(self.entries[index as usize].tick).index();
         let entry = &mut self.entries[index as usize];

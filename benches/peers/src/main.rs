@@ -93,8 +93,9 @@ fn take_option(arguments: &mut Vec<String>, name: &str) -> Result<Option<String>
         return Ok(None);
     };
     arguments.remove(index);
-    match index < arguments.len() {
-        true => Ok(Some(arguments.remove(index))),
-        false => Err(format!("{name} needs a value")),
+    if index < arguments.len() {
+        Ok(Some(arguments.remove(index)))
+    } else {
+        Err(format!("{name} needs a value"))
     }
 }

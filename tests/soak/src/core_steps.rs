@@ -45,9 +45,10 @@ pub(crate) fn token_tree(world: &World, rng: &mut Rng) {
     let mut tokens = vec![Token::root().child_with_timeout(span(rng))];
     for _ in 1..TOKENS {
         let [one, other] = [(); 2].map(|()| &tokens[rng.usize(..tokens.len())]);
-        tokens.push(match rng.bool() {
-            true => one.child_with_timeout(span(rng)),
-            false => one.run(|| other.run(|| with_timeout(span(rng), Token::inherit))),
+        tokens.push(if rng.bool() {
+            one.child_with_timeout(span(rng))
+        } else {
+            one.run(|| other.run(|| with_timeout(span(rng), Token::inherit)))
         });
     }
     let cancelled = &tokens[rng.usize(..tokens.len())];
@@ -125,9 +126,12 @@ pub(crate) fn sub_tasks(world: &World, rng: &mut Rng) {
     let naps: Vec<Duration> = (0..4).map(|_| span(rng) / 8).collect();
     let panics = rng.u8(..8) == 0;
     bounded(world, rng, |bound, _| {
-        let nap = |&nap: &Duration| match panics && nap == naps[0] {
-            true => planned_panic(),
-            false => sleep(nap).map(|()| nap),
+        let nap = |&nap: &Duration| {
+            if panics && nap == naps[0] {
+                planned_panic()
+            } else {
+                sleep(nap).map(|()| nap)
+            }
         };
         match catch_unwind(|| hardstop::thread::try_map(&naps, 3, nap)) {
             Ok(Ok(slept)) => assert_eq!(slept, naps),
