@@ -54,7 +54,7 @@
 //! | `enough` | `enough::Stop` for [`Token`] |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
-// Windows builds leave out the layers that use some of the core's internals.
+// Some internals serve only the types that Windows leaves out.
 #![cfg_attr(not(unix), allow(dead_code, unused_imports))]
 
 mod backoff;

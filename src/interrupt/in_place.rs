@@ -19,7 +19,7 @@ use crate::error::{Error, OneLine};
 use crate::primitives::{
     Condvar, Generation, Global, Mutex, MutexGuard, Time, now, per_thread, tuning,
 };
-use crate::process::exit::Hold;
+use crate::process::exit::{self, Hold};
 use crate::scope::{self, Hook, HookKind};
 use crate::sys::threads::ThreadId;
 
@@ -138,6 +138,9 @@ impl Cutter {
                 "`interrupt` cannot see what a thread waits on, and will cut nothing: {why}. Use \
                  `hardstop::call` where the caller must leave on time"
             ));
+        }
+        if is_first_use {
+            exit::install_handler();
         }
         let thread = ThreadId::current();
         Cutter::new(move || cut::cut(thread))

@@ -44,11 +44,12 @@ impl Hold {
     }
 }
 
+/// A stop that has yet to reach a call under `interrupt` counts too, since it will take a [`Hold`].
 fn is_held() -> bool {
-    Arc::strong_count(&HOLDS.get()) > 1
+    crate::scope::is_waking_threads() || Arc::strong_count(&HOLDS.get()) > 1
 }
 
-fn install_handler() {
+pub(crate) fn install_handler() {
     if HANDLER_OWNER.swap(process::id(), Relaxed) == 0 && cfg!(not(hardstop_loom)) {
         at_exit(on_exit);
     }

@@ -21,9 +21,9 @@ use std::time::Duration;
 use super::Tag;
 use super::cause::{Limit, When};
 use super::node::{Context, Node};
+use super::overrun::report_if_unnoticed;
 use super::slot::{CallIndex, SlotOwner};
 use super::watchers::{Place, Watcher};
-use crate::diagnostics::{self, Warning};
 use crate::error::Error;
 use crate::primitives::{self, Time};
 use crate::watchdog::Clock;
@@ -33,10 +33,6 @@ const LONGEST_TIMER: Duration = Duration::from_secs(30);
 /// The first checks under a node read its state, which is cheaper than being listed in it. The
 /// models are there to test the listing.
 const CHECKS_BEFORE_LISTING: u8 = if cfg!(hardstop_loom) { 0 } else { 8 };
-/// A scope that is left this long after a deadline that nothing noticed is worth a warning.
-const OVERRUN: Duration = Duration::from_millis(200);
-
-static OVERRUN_WARNING: Warning = Warning::new();
 
 pub(super) struct Current {
     pub(super) slot: SlotOwner,
@@ -442,28 +438,6 @@ impl Current {
         self.depth.set(self.stack.borrow().len());
         let manual = self.with_top(|top| top.shape.has_manual_clock());
         self.has_manual_clock.set(manual.unwrap_or(false));
-    }
-}
-
-/// Tells of a deadline that passed in a scope that has been left, if no call has returned it.
-#[cold]
-fn report_if_unnoticed(node: &Arc<Node>, now: Time) {
-    let Some(stop) = node.stop().filter(|stop| stop.at == node.limit.at) else {
-        return;
-    };
-    if !node.mark_reported() {
-        return;
-    }
-    diagnostics::record_stop(&stop.cause);
-    let overrun = now.since(stop.at);
-    // A deadline that was already past when it was set says nothing of how long the work took.
-    if overrun >= OVERRUN && !node.limit.began_expired() && !node.shape.has_manual_clock() {
-        OVERRUN_WARNING.log(format_args!(
-            "a scope {}, but ran on for {overrun:.1?} and nothing in it saw the stop. A scope does \
-             not end a std or foreign call by itself: wrap that call in `hardstop::interrupt`, or \
-             move it to a helper with `hardstop::call`",
-            stop.cause
-        ));
     }
 }
 

@@ -9,6 +9,7 @@ mod inherited;
 mod lease;
 mod local;
 mod node;
+mod overrun;
 mod sleep;
 mod slot;
 mod stats;
@@ -35,6 +36,7 @@ pub use sleep::sleep;
 #[cfg(feature = "fetch")]
 pub(crate) use sleep::sleep_until;
 pub use stats::{Stats, stats};
+pub(crate) use stop::is_waking_threads;
 pub(crate) use tag::{Tag, tag, with_tag};
 pub use token::{CancelGuard, Token};
 pub(crate) use watch::{Action, OnStop, Watch, block_on, guarded};

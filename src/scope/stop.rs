@@ -23,7 +23,7 @@ use super::watchers::{Place, Watcher, Watchers};
 use super::{Action, stats};
 use crate::diagnostics;
 use crate::error::Error;
-use crate::primitives::{Generation, Time};
+use crate::primitives::{Generation, Global, Time};
 use crate::watchdog::{Fire, dispatch};
 
 pub(super) const LIVE: u8 = 0;
@@ -33,6 +33,17 @@ pub(super) const SETTLED: u8 = 2;
 /// Children taken from a parent's list at a time, so that they are still in the cache when visited.
 const BATCH: usize = if cfg!(hardstop_loom) { 1 } else { 256 };
 
+/// Each walk that has yet to wake its threads holds a reference to this.
+static WAKING_THREADS: Global<Arc<()>> = Global::new(Arc::default);
+
+/// Whether some stop has been recorded, and perhaps seen, but has yet to wake a blocked call.
+pub(crate) fn is_waking_threads() -> bool {
+    let walks = Arc::strong_count(&WAKING_THREADS.get()) - 1;
+    // A caller who finds no walk must see what the last one did.
+    std::sync::atomic::fence(Acquire);
+    walks > 0
+}
+
 /// One walk down from a stopped node. For a leaf with one waiter it allocates nothing.
 #[derive(Default)]
 struct Walk {
@@ -40,6 +51,8 @@ struct Walk {
     children: Vec<Arc<Node>>,
     spreading: Vec<Spreading>,
     to_notify: SmallVec<[(ToNotify, Stop); 1]>,
+    /// Set from the first thread in `to_notify` until all have been told.
+    waking_threads: Option<Arc<()>>,
     wakers: dispatch::Wakers,
 }
 
@@ -244,6 +257,7 @@ impl Node {
                 ToNotify::Action(action) => action.stopped(&stop.cause),
             }
         }
+        drop(walk.waking_threads);
         if !walk.wakers.is_empty() {
             dispatch::wake(walk.wakers);
         }
@@ -269,6 +283,8 @@ impl Node {
                 Watcher::Thread(slot) => {
                     slot.raise();
                     if is_first {
+                        walk.waking_threads
+                            .get_or_insert_with(|| WAKING_THREADS.get().clone());
                         let thread = ToNotify::Thread(slot.clone(), self.clone());
                         walk.to_notify.push((thread, stop.clone()));
                     }

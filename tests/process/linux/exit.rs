@@ -114,13 +114,31 @@ fn an_exit_at_the_deadline_does_not_depend_on_the_watchdog() {
 
 #[test]
 fn an_exit_waits_for_interrupt_to_kill_a_child_that_other_code_started() {
+    exit_with_interrupted_child(|_, token| token.cancel());
+}
+
+#[test]
+fn an_exit_waits_for_a_stop_that_is_still_on_its_way_to_interrupt() {
+    exit_with_interrupted_child(|root, token| {
+        // These keep the cancel busy after it has stopped `token`, and before it wakes the call.
+        mem::forget(Vec::from_iter((0..20_000).map(|_| root.child().child())));
+        thread::spawn(move || root.cancel());
+        while !token.is_stopped() {
+            thread::yield_now();
+        }
+    });
+}
+
+/// `stop` is given a root and its child, under which a thread waits for a foreign child process.
+fn exit_with_interrupted_child(stop: fn(Token, Token)) {
     if is_gvisor() {
         // It does not show what a thread waits on.
         return;
     }
     for _ in 0..10 {
         let pids = after_exit_of(|| {
-            let ((reader, writer), token) = (io::pipe().unwrap(), Token::root());
+            let ((reader, writer), root) = (io::pipe().unwrap(), Token::root());
+            let token = root.child();
             let (scope, (send_id, id)) = (token.clone(), std::sync::mpsc::channel());
             let mut command = sh("sleep 60 & echo $! $$ >&2; echo; wait");
             command.stdout(writer);
@@ -135,7 +153,7 @@ fn an_exit_waits_for_interrupt_to_kill_a_child_that_other_code_started() {
             );
             let is_waiting = |call: String| call.starts_with(&format!("{} ", libc::SYS_wait4));
             eventually(|| is_waiting(std::fs::read_to_string(&call).unwrap()));
-            token.cancel();
+            stop(root, token);
         });
         assert_eq!(pids.len(), 2);
         assert!(!pids.iter().any(|pid| is_running(pid)));
