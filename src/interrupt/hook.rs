@@ -67,7 +67,7 @@ pub fn interrupt_with<T>(
         }),
         changed: Condvar::default(),
     });
-    scope::hooked(interrupter, HookKind::CallsUser, work).0
+    scope::hooked(|| interrupter, drop, HookKind::CallsUser, work)
 }
 
 struct Interrupter<F> {

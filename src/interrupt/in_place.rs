@@ -90,16 +90,20 @@ pub fn interrupt<T>(work: impl FnOnce() -> T) -> Result<T, Error> {
     if !scope::may_stop() {
         return Ok(work());
     }
-    let generation = Generation::current();
-    let cutter = match SPARES.try_with(|spares| spares.borrow_mut().pop()) {
-        Ok(Some((made_in, cutter))) if made_in == generation => cutter,
+    scope::hooked(spare_or_new_cutter, keep_spare, HookKind::Cuts, work)
+}
+
+#[inline]
+fn spare_or_new_cutter() -> Arc<dyn Hook> {
+    match SPARES.try_with(|spares| spares.borrow_mut().pop()) {
+        Ok(Some((made_in, cutter))) if made_in == Generation::current() => cutter,
         _ => Cutter::for_this_thread(),
-    };
-    let (outcome, unused) = scope::hooked(cutter, HookKind::Cuts, work);
-    if let Some(cutter) = unused {
-        let _ = SPARES.try_with(|spares| spares.borrow_mut().push((generation, cutter)));
     }
-    outcome
+}
+
+#[inline]
+fn keep_spare(cutter: Arc<dyn Hook>) {
+    let _ = SPARES.try_with(|spares| spares.borrow_mut().push((Generation::current(), cutter)));
 }
 
 /// Cuts what one thread waits on, for one call.

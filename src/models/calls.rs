@@ -155,6 +155,16 @@ fn a_call_that_returns_as_its_pending_deadline_fires_is_killed_only_if_it_fails(
     });
 }
 
+/// `interrupt` with a stand-in for the cut.
+fn interrupt(
+    is_exposed: &Arc<AtomicBool>,
+    was_cut: &Event,
+    work: impl FnOnce(),
+) -> Result<(), Error> {
+    let reuse = |_| assert!(!was_cut.is_set(), "a cutter that has run is kept");
+    hooked(|| cutter(is_exposed, was_cut), reuse, HookKind::Cuts, work)
+}
+
 /// A cutter that fails the model if it cuts while `is_exposed` is false.
 fn cutter(is_exposed: &Arc<AtomicBool>, was_cut: &Event) -> Arc<Cutter> {
     let (is_exposed, was_cut) = (is_exposed.clone(), was_cut.clone());
@@ -172,8 +182,7 @@ fn interrupt_cuts_nothing_after_it_returns_and_never_gives_ok_after_a_cut() {
         let (is_exposed, was_cut) = (Arc::new(AtomicBool::new(true)), Event::default());
         let token = Token::root();
         let canceller = spawn_with(&token, |token| token.cancel());
-        let (result, _) =
-            token.run(|| hooked(cutter(&is_exposed, &was_cut), HookKind::Cuts, || ()));
+        let result = token.run(|| interrupt(&is_exposed, &was_cut, || ()));
         is_exposed.store(false, Relaxed);
         canceller.join().unwrap();
         (result.is_ok(), was_cut.is_set())
@@ -194,8 +203,7 @@ fn interrupt_cuts_nothing_under_a_shield_or_in_an_own_wait() {
                     is_exposed.store(true, Relaxed);
                 });
             };
-            let (result, _) =
-                token.run(|| hooked(cutter(&is_exposed, &was_cut), HookKind::Cuts, work));
+            let result = token.run(|| interrupt(&is_exposed, &was_cut, work));
             assert!(result.is_err());
             was_cut.is_set()
         });
@@ -210,10 +218,7 @@ fn interrupt_reaches_blocked_work_at_a_pending_deadline_and_names_the_cut() {
             advance(2 * MS);
             was_cut.wait();
         };
-        let (result, spare) = with_timeout(MS, || {
-            hooked(cutter(&is_exposed, &was_cut), HookKind::Cuts, work)
-        });
+        let result = with_timeout(MS, || interrupt(&is_exposed, &was_cut, work));
         assert_eq!(result.unwrap_err().waiting_on(), Some("a peer"));
-        assert!(spare.is_none());
     });
 }

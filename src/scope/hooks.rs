@@ -2,8 +2,8 @@
 //!
 //! Invariants:
 //! 1. The call is taken off the thread's list, and its hook is ended, before the scope is read. A
-//!    hook is set off only after a stop, so a call whose hook has run never gives `Ok`.
-//! 2. A hook that was not set off has never been seen by another thread. So ending it needs no lock,
+//!    hook is triggered only after a stop, so a call whose hook has run never gives `Ok`.
+//! 2. A hook that was not triggered has never been seen by another thread. So ending it needs no lock,
 //!    and it can be used again.
 //! 3. At most one `interrupt` may cut what the thread waits on: the innermost, whose scope stops
 //!    whenever an enclosing one does. Under `shield` or `run_isolated`, and in the crate's own
@@ -39,32 +39,35 @@ pub(crate) enum HookKind {
     CallsUser,
 }
 
-/// Runs `work`, and sets `hook` off if the current scope stops first. Gives the hook back if it was
-/// not set off.
+/// Runs `work`, and triggers the hook if the current scope stops first. A hook that was not triggered
+/// goes to `if_unused`.
 #[inline]
 pub(crate) fn hooked<T>(
-    hook: Arc<dyn Hook>,
+    make_hook: impl FnOnce() -> Arc<dyn Hook>,
+    if_unused: impl FnOnce(Arc<dyn Hook>),
     kind: HookKind,
     work: impl FnOnce() -> T,
-) -> (Result<T, Error>, Option<Arc<dyn Hook>>) {
+) -> Result<T, Error> {
     with_current(|current| {
-        let index = list_call(current, Wake::Hook(hook));
+        let index = list_call(current, Wake::Hook(make_hook()));
         let mut call = HookedCall {
             current,
             is_listed: true,
             triggered: None,
         };
-        let outcome = ensure_wakeup(current).map(|()| {
-            let _interrupt =
-                (kind == HookKind::Cuts).then(|| current.switch_interrupt(Some(index)));
-            work()
-        });
-        let unused = call.unlist();
+        ensure_wakeup(current)?;
+        let interrupt = (kind == HookKind::Cuts).then(|| current.switch_interrupt(Some(index)));
+        let value = work();
+        drop(interrupt);
+        if let Some(hook) = call.unlist() {
+            if_unused(hook);
+        }
         let cut = call.triggered.as_ref().and_then(|hook| hook.end());
-        let verdict = current.check_at(current.now_if_limited());
-        let verdict = verdict.map_err(|cause| cause.while_waiting_on(cut));
-        // A value that has lost is dropped here, before `call` waits: the hook may need its lock.
-        (verdict.and(outcome), unused)
+        match current.check_at(current.now_if_limited()) {
+            Ok(()) => Ok(value),
+            // The value is dropped here, before `call` waits: the hook may need its lock.
+            Err(cause) => Err(cause.while_waiting_on(cut)),
+        }
     })
 }
 
@@ -76,8 +79,8 @@ struct HookedCall<'a> {
 }
 
 impl HookedCall<'_> {
-    /// Returns the hook if it was not set off.
-    #[inline]
+    /// Returns the hook if it was not triggered.
+    #[inline(always)]
     fn unlist(&mut self) -> Option<Arc<dyn Hook>> {
         self.is_listed = false;
         let call = self.current.slot.pop_call()?;

@@ -251,7 +251,7 @@ impl SlotOwner {
         self.raise();
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push_call(&self, call: BlockedCall) -> CallIndex {
         let calls = &mut self.slot.lock().calls;
         calls.push(call);
@@ -270,7 +270,7 @@ impl SlotOwner {
     }
 
     /// `None` in a child that was forked during the call.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop_call(&self) -> Option<BlockedCall> {
         self.slot.lock().calls.pop()
     }

@@ -104,7 +104,7 @@ impl Drop for OnStop {
 }
 
 /// Lists a call that is under the current scope, and returns its index.
-#[inline]
+#[inline(always)]
 pub(super) fn list_call(current: &Current, wake: Wake) -> CallIndex {
     if current.slot.is_raised() {
         current.adopt_stop_of_top();
