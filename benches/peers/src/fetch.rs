@@ -15,6 +15,7 @@ use nginx::{LARGE, Nginx, SMALL};
 
 pub(crate) const GROUPS: &[Group] = &[
     ("fetch-keep-alive", keep_alive),
+    ("fetch-with", with_headers),
     ("fetch-large", large),
     ("fetch-tls", tls),
     ("fetch-hosts", many_hosts),
@@ -179,6 +180,24 @@ fn keep_alive() {
         &ours,
         &[(ureq(&nginx), Target::None)],
     );
+}
+
+fn with_headers() {
+    let nginx = on_one_core();
+    let mut headers = reqwest::header::HeaderMap::new();
+    headers.insert("authorization", "Bearer 0123456789".parse().unwrap());
+    headers.insert("if-none-match", "\"outdated\"".parse().unwrap());
+    let (fetcher, sent) = (fetcher_for(&nginx).build().unwrap(), headers.clone());
+    let ours = Client::new("`Fetcher::fetch_with`", move |url| {
+        fetcher.fetch_with(url, &sent).unwrap().body.len()
+    });
+    let client = reqwest::blocking::Client::builder().no_proxy().timeout(FAR);
+    let client = client.default_headers(headers).build().unwrap();
+    let peer = Client::new(versioned("reqwest") + " blocking", move |url| {
+        client.get(url).send().unwrap().bytes().unwrap().len()
+    });
+    let (work, url) = ("Keep-alive GET with two headers", nginx.url(0, SMALL.0));
+    cpu_rows(work, &url, SMALL.1, &[ours], &[(peer, Target::None)]);
 }
 
 fn large() {

@@ -14,6 +14,8 @@ use crate::report::{Group, Target, compare, compare_all, metric, versioned};
 
 pub(crate) const GROUPS: &[Group] = &[
     ("pool-one", one_caller),
+    ("pool-interrupt", interrupting),
+    ("pool-drain", drain),
     ("pool-eight", eight_callers),
     ("pool-pinned", pinned),
     ("pool-sparse", sparse),
@@ -45,6 +47,45 @@ fn one_caller() {
     let ours = || nanos_per(5000, || pool.call(FAR, nothing).unwrap()) / 1e3;
     let row = metric("Helper round trip among 2 busy threads", "µs", Target::None);
     among_busy_threads(2, || compare(row, &blocking_name(), 7, ours, peer));
+}
+
+fn interrupting() {
+    let round_trip = |pool: &Pool| nanos_per(50_000, || pool.call(FAR, nothing).unwrap()) / 1e3;
+    let [on, off] = [true, false].map(|on| Pool::builder().interrupt(on).build());
+    let row = metric(
+        "Helper round trip with `.interrupt(true)`",
+        "µs",
+        Target::None,
+    );
+    compare(
+        row,
+        "the same without",
+        11,
+        || round_trip(&on),
+        || round_trip(&off),
+    );
+}
+
+fn drain() {
+    let pool = Pool::builder().max_threads(8).queue(10_000).build();
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    let runtime = builder.max_blocking_threads(8).build().unwrap();
+    for (jobs, rounds) in [(4, 1000), (10_000, 2)] {
+        let ours = || {
+            (0..jobs).for_each(|_| pool.spawn(nothing).unwrap().detach());
+            pool.drain().unwrap();
+        };
+        let peer = || {
+            let mut set = tokio::task::JoinSet::new();
+            (0..jobs).for_each(|_| drop(set.spawn_blocking_on(nothing, runtime.handle())));
+            runtime.block_on(set.join_all());
+        };
+        let per_job = |work: &dyn Fn()| nanos_per(rounds, work) / f64::from(jobs) / 1e3;
+        let work = format!("Spawn {jobs} jobs and `drain`, per job");
+        let name = versioned("tokio") + ", a `JoinSet` of `spawn_blocking`";
+        let row = metric(&work, "µs", Target::None);
+        compare(row, &name, 9, || per_job(&ours), || per_job(&peer));
+    }
 }
 
 fn eight_callers() {

@@ -12,6 +12,7 @@ pub(crate) const GROUPS: &[Group] = &[
     ("server-64-axum", few_connections),
     ("server-64-tiny", few_connections_tiny),
     ("server-64-ceiling", few_connections_ceiling),
+    ("server-64-choice", few_connections_choosing),
     ("server-1000", many_connections),
     ("server-download", download),
     ("server-upload", upload),
@@ -78,6 +79,14 @@ fn few_connections_ceiling() {
     let name = "an epoll loop that does no work";
     let targets = [Target::Times(0.95), Target::None];
     load("short replies", "/", 64).compare(name, ceiling::start(), targets);
+}
+
+fn few_connections_choosing() {
+    let (name, peer) = (
+        "the same with `processing_timeout_for`",
+        contenders::hardstop_choosing_timeouts(),
+    );
+    load("short replies", "/", 64).compare(name, peer, [Target::None; 2]);
 }
 
 fn many_connections() {

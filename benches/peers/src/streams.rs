@@ -17,6 +17,7 @@ pub(crate) const GROUPS: &[Group] = &[
     ("stream-ping-pong", ping_pong),
     ("stream-bulk", bulk),
     ("stream-connect", connect),
+    ("stream-unix", unix_connect),
     ("stream-cancel", cancel_readers),
 ];
 
@@ -78,7 +79,7 @@ fn ping_pong() {
     let row = metric(
         "64-byte ping-pong on one core, a new deadline each time",
         "µs",
-        Target::None,
+        Target::Times(0.98),
     );
     compare(row, STD, 11, ours, || {
         nanos_per(10_000, || exchange(&near)) / 1e3
@@ -132,12 +133,44 @@ fn connect() {
         })
     };
     compare(
-        metric("Connect, accept and close", "µs", Target::None),
+        metric("Connect, accept and close", "µs", Target::Times(0.95)),
         "std, `connect_timeout`",
         9,
         ours,
         peer,
     );
+}
+
+fn unix_connect() {
+    use std::os::unix::net as unix;
+
+    let paths = ["ours", "std"].map(|side| {
+        std::env::temp_dir().join(format!("hardstop-peers-{}-{side}", std::process::id()))
+    });
+    let our_listener = hardstop::net::UnixListener::bind(&paths[0]).unwrap();
+    let std_listener = unix::UnixListener::bind(&paths[1]).unwrap();
+    let ours = || {
+        let _client = hardstop::net::UnixStream::connect(&paths[0]).unwrap();
+        our_listener.accept().unwrap();
+    };
+    let peer = || {
+        let _client = unix::UnixStream::connect(&paths[1]).unwrap();
+        std_listener.accept().unwrap();
+    };
+    compare(
+        metric(
+            "Connect, accept and close a Unix stream",
+            "µs",
+            Target::None,
+        ),
+        "std, no deadline",
+        11,
+        || nanos_per(2000, || with_timeout(FAR, ours)) / 1e3,
+        || nanos_per(2000, peer) / 1e3,
+    );
+    for path in paths {
+        std::fs::remove_file(path).unwrap();
+    }
 }
 
 fn cancel_readers() {

@@ -9,7 +9,7 @@ use axum::body::Bytes;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
-use hardstop::server::{Server, http::Response};
+use hardstop::server::{Server, ServerBuilder, http::Response};
 use tower_http::timeout::TimeoutLayer;
 
 use crate::measure::FAR;
@@ -20,7 +20,17 @@ const HELLO: &str = "Hello, world!";
 static PAGE: [u8; LARGE] = [b'x'; LARGE];
 
 pub(super) fn hardstop() -> SocketAddr {
-    let builder = Server::builder().processing_timeout(FAR);
+    serve(Server::builder().processing_timeout(FAR))
+}
+
+pub(super) fn hardstop_choosing_timeouts() -> SocketAddr {
+    serve(
+        Server::builder()
+            .processing_timeout_for(|head| (head.uri.path() != "/events").then_some(FAR)),
+    )
+}
+
+fn serve(builder: ServerBuilder) -> SocketAddr {
     let server = builder.serve("127.0.0.1:0", |request| {
         let response = Response::builder().header("content-type", "text/plain; charset=utf-8");
         Ok(response.body(match request.uri().path() {
