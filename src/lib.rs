@@ -54,8 +54,8 @@
 //! | `enough` | `enough::Stop` for [`Token`] |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
-// Some internals serve only the types that Windows leaves out.
-#![cfg_attr(not(unix), allow(dead_code, unused_imports))]
+// Some internals serve only what Windows, or a build for loom, leaves out.
+#![cfg_attr(any(not(unix), hardstop_loom), allow(dead_code, unused_imports))]
 
 mod backoff;
 mod diagnostics;

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use hardstop::testing::Clock;
-use hardstop::{Pool, Token, check, remaining, shield, sleep, with_deadline, with_timeout};
+use hardstop::{Token, check, remaining, shield, sleep, with_deadline, with_timeout};
 use support::{HOUR, MS, SECOND, cancelled, timeout};
 
 const NANO: Duration = Duration::from_nanos(1);
@@ -136,7 +136,7 @@ fn a_sleeper_whose_scope_has_stopped_no_longer_counts() {
 #[test]
 fn helpers_use_the_clock_and_no_watchdog_starts() {
     support::in_own_process(|| {
-        let (clock, pool) = (Clock::new(), Pool::new(1));
+        let (clock, pool) = (Clock::new(), hardstop::Pool::new(1));
         thread::scope(|threads| {
             let caller = threads.spawn(|| clock.run(|| pool.call(HOUR, || sleep(2 * HOUR))));
             clock.wait_for_sleepers(1).unwrap();

@@ -222,3 +222,15 @@ fn interrupt_reaches_blocked_work_at_a_pending_deadline_and_names_the_cut() {
         assert_eq!(result.unwrap_err().waiting_on(), Some("a peer"));
     });
 }
+
+/// The cancel reaches the root before the child that the thread is under.
+#[test]
+fn a_sleep_under_a_pending_deadline_never_ends_early_with_ok() {
+    explore(|| {
+        let root = Token::root();
+        let canceller = spawn_with(&root, |root| root.cancel());
+        let nap = || with_timeout(2 * MS, || crate::sleep(MS));
+        assert_eq!(word(&root.child().run(nap)), "cancelled");
+        canceller.join().unwrap();
+    });
+}

@@ -17,7 +17,8 @@ use crate::sys::scheduler;
 pub(crate) use std::sync::atomic;
 pub(crate) use std::thread_local as per_thread;
 
-/// `false` in users' loom models.
+/// `false` in users' loom models. Steps that only a deadline on the system's clock needs are left out
+/// there, since each one multiplies the schedules.
 pub(crate) const TIME_PASSES: bool = true;
 
 #[inline]

@@ -314,6 +314,9 @@ impl Current {
         }
         self.slot.raise();
         if self.is_pending() {
+            if !primitives::TIME_PASSES {
+                return self.top();
+            }
             self.agree_with_listed_calls();
         }
         let node = self.node()?;
@@ -326,6 +329,8 @@ impl Current {
     #[cold]
     fn agree_with_listed_calls(&self) {
         let slot = &self.slot.slot;
+        // This also records a stop that the top has only read from its parent. The new node, being
+        // further down, would not see that one.
         if let Some(top) = self.top()
             && let Some(stop) = top.stop()
         {
@@ -340,7 +345,21 @@ impl Current {
     /// Only reads atomics, so it may be called under a lock.
     #[inline]
     pub(super) fn is_top_live(&self) -> bool {
-        self.with_top(|top| top.is_live()).unwrap_or(true)
+        let stack = self.stack.borrow();
+        let Some(Entry {
+            node: Some(node),
+            place,
+            ..
+        }) = stack.last()
+        else {
+            return true;
+        };
+        // A node that lists this thread is attached, so its parent's stop is pushed to it.
+        if place.is_some() {
+            !node.is_marked()
+        } else {
+            node.is_live()
+        }
     }
 
     #[inline]
@@ -402,7 +421,8 @@ impl Current {
     /// Pops the entries above `frame`, and restores its limit.
     fn leave(&self, frame: &Frame<'_>) {
         let mut unnoticed = None;
-        let has_own_deadline = frame.warns_of_overrun && self.deadline() < frame.limit.at;
+        let has_own_deadline =
+            primitives::TIME_PASSES && frame.warns_of_overrun && self.deadline() < frame.limit.at;
         if self.slot.timer_has_fired() || (has_own_deadline && !self.is_top_live()) {
             // A deadline that passed with nobody checking still counts as a timeout.
             let now = self.now_if_limited();

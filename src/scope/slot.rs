@@ -30,7 +30,7 @@ use super::cause::{Limit, Stop};
 use super::{Action, Hook};
 use crate::error::Error;
 use crate::primitives::atomic::AtomicU8;
-use crate::primitives::{Generation, Mutex, MutexGuard, PerProcess, Time, now};
+use crate::primitives::{Generation, Mutex, MutexGuard, PerProcess, TIME_PASSES, Time, now};
 use crate::watchdog::{Fire, Target, Timer};
 
 const RECHECK: u8 = 1;
@@ -239,7 +239,9 @@ impl SlotOwner {
     }
 
     pub(super) fn raise_by(&self, at: Time) -> Result<(), Error> {
-        self.slot.lock().timer.set_by(at, self.slot.as_target())?;
+        if TIME_PASSES {
+            self.slot.lock().timer.set_by(at, self.slot.as_target())?;
+        }
         self.scheduled.set(at);
         Ok(())
     }
@@ -278,6 +280,8 @@ impl SlotOwner {
 
 impl Drop for SlotOwner {
     fn drop(&mut self) {
-        self.slot.lock().timer.clear(&self.slot.as_target());
+        if TIME_PASSES {
+            self.slot.lock().timer.clear(&self.slot.as_target());
+        }
     }
 }

@@ -23,7 +23,7 @@ use super::watchers::{Place, Watcher, Watchers};
 use super::{Action, stats};
 use crate::diagnostics;
 use crate::error::Error;
-use crate::primitives::{Generation, Global, Time};
+use crate::primitives::{Generation, Global, TIME_PASSES, Time};
 use crate::watchdog::{Fire, dispatch};
 
 pub(super) const LIVE: u8 = 0;
@@ -31,7 +31,11 @@ const SPREADING: u8 = 1;
 pub(super) const SETTLED: u8 = 2;
 
 /// Children taken from a parent's list at a time, so that they are still in the cache when visited.
-const BATCH: usize = if cfg!(hardstop_loom) { 1 } else { 256 };
+const BATCH: usize = if cfg!(all(test, hardstop_loom)) {
+    1
+} else {
+    256
+};
 
 /// Each walk that has yet to wake its threads holds a reference to this.
 static WAKING_THREADS: Global<Arc<()>> = Global::new(Arc::default);
@@ -76,8 +80,13 @@ impl Node {
     /// Only reads atomics, so it may be called under a lock. To report a stop, use `check`.
     #[inline]
     pub(super) fn is_live(&self) -> bool {
-        let live = |node: &Node| node.state.load(Relaxed) == LIVE;
-        live(self) && self.parent.as_deref().is_none_or(live)
+        !self.is_marked() && !self.parent.as_deref().is_some_and(Node::is_marked)
+    }
+
+    /// Whether a stop has been recorded in this node itself.
+    #[inline]
+    pub(super) fn is_marked(&self) -> bool {
+        self.state.load(Relaxed) != LIVE
     }
 
     #[inline]
@@ -113,7 +122,7 @@ impl Node {
     /// Whether anything depends on knowing that a call has returned this node's stop.
     #[inline]
     fn tracks_reports(&self) -> bool {
-        self.limit.at != Time::NEVER || cfg!(feature = "tracing")
+        (TIME_PASSES && self.limit.at != Time::NEVER) || cfg!(feature = "tracing")
     }
 
     /// The cause of a node that is not live, on its way to the user.
