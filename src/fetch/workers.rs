@@ -18,6 +18,8 @@ use std::time::Instant;
 use crate::primitives::{Condvar, Mutex, Signal, Time};
 use crate::{Pool, Task, Token, scope, shield};
 
+const YIELDS: usize = if cfg!(hardstop_loom) { 0 } else { 8 };
+
 type Work<T> = Box<dyn FnOnce() -> T + Send>;
 
 pub(crate) struct Workers<T> {
@@ -86,7 +88,7 @@ impl<T> Workers<T> {
     pub(crate) fn wait(&self, until: Option<Instant>) {
         let (signal, results) = (&self.queues.finished, &self.queues.results);
         let has_result = || !results.lock().is_empty();
-        if has_result() {
+        if holds_soon(has_result) {
             return;
         }
         // The caller checks its scope next.
@@ -112,6 +114,7 @@ impl<T> Queues<T> {
     }
 
     fn next(&self) -> Option<Work<T>> {
+        holds_soon(|| !self.jobs.lock().is_empty());
         let mut jobs = self.jobs.lock();
         while jobs.is_empty() {
             self.job_added.wait_until(&mut jobs, Time::NEVER);
@@ -130,6 +133,18 @@ impl<T> Queues<T> {
         self.results.lock().push_back(result);
         self.finished.notify();
     }
+}
+
+/// Gives the other side a few turns before this thread sleeps. In a busy crawl that saves most
+/// wake-ups. The pool's spin would not do: it gives up when yields take long, as they do here.
+fn holds_soon(ready: impl Fn() -> bool) -> bool {
+    for _ in 0..YIELDS {
+        if ready() {
+            return true;
+        }
+        thread::yield_now();
+    }
+    false
 }
 
 /// No job outlives the call. Some are left here only if the caller is panicking.
