@@ -18,7 +18,7 @@ fn alone() {
     let lock = || *black_box(&ours).lock().unwrap() += 1;
     compare(
         metric("`sync::Mutex`, uncontended", "ns", Target::Times(0.8)),
-        &versioned("parking_lot"),
+        "parking_lot 0.12",
         9,
         || with_timeout(FAR, || nanos_per(CALLS, lock)),
         || nanos_per(CALLS, || *black_box(&theirs).lock() += 1),
@@ -43,7 +43,7 @@ fn contended() {
     let (ours, theirs) = (Mutex::new(()), parking_lot::Mutex::new(()));
     compare(
         row("`sync::Mutex`, eight threads"),
-        &versioned("parking_lot"),
+        "parking_lot 0.12",
         5,
         || nanos_per_turn(|_| hold(ours.lock().unwrap())),
         || nanos_per_turn(|_| hold(theirs.lock())),
@@ -60,7 +60,7 @@ fn contended() {
     };
     compare(
         row("`sync::RwLock`, eight threads, one write in twenty"),
-        &versioned("parking_lot"),
+        "parking_lot 0.12",
         5,
         || nanos_per_turn(our_turn),
         || nanos_per_turn(their_turn),
