@@ -39,10 +39,10 @@ pub(crate) fn fork_if_asked() {
     let (start, budget) = (Instant::now(), span(&mut rng));
     let stop = with_timeout(budget, || spin_until(check));
     assert!(matches!(stop, Error::Timeout(_)) && start.elapsed() >= budget);
-    assert!(matches!(
-        spin_until(|| inherited.check()),
-        Error::Timeout(_)
-    ));
+    let stop = spin_until(|| inherited.check());
+    // The fork may have caught the watchdog in the middle of stopping that token.
+    let was_in_use = child == 0 && stop.to_string().contains("was forked");
+    assert!(matches!(stop, Error::Timeout(_)) || was_in_use, "{stop}");
     assert_eq!(call(LOST, || 7), Ok(7));
 
     let mut status = 0;
