@@ -62,13 +62,17 @@ fn an_interrupt_inside_an_interrupting_pool_allocates_nothing() {
     const CALLS: usize = 200;
     in_own_process(|| {
         let pool = Pool::builder().max_threads(1).interrupt(true).build();
-        let work = || hardstop::interrupt(|| ()).unwrap();
-        let calls = || (0..CALLS).for_each(|_| pool.call(HOUR, work).unwrap());
-        calls();
-        let before = ALLOCATIONS.load(Relaxed);
-        calls();
-        let made = ALLOCATIONS.load(Relaxed) - before;
-        assert!(made <= 3 * CALLS + 20, "{made}");
+        // They are counted within one job, because what a job itself allocates depends on whether
+        // its caller has gone to sleep.
+        let work = || {
+            hardstop::interrupt(|| ()).unwrap();
+            let before = ALLOCATIONS.load(Relaxed);
+            (0..CALLS).for_each(|_| hardstop::interrupt(|| ()).unwrap());
+            ALLOCATIONS.load(Relaxed) - before
+        };
+        let made = pool.call(HOUR, work).unwrap();
+        // The margin is for that caller, and for the watchdog, whose thread may still be starting.
+        assert!(made <= CALLS / 4, "{made}");
     });
 }
 
