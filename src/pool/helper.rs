@@ -52,8 +52,11 @@ struct Helper {
 /// What a helper does after a job.
 enum Next {
     Run(PendingJob),
-    /// With the number of helpers that are searching, itself included.
-    Search(usize),
+    Search {
+        /// How many helpers are searching, this one included.
+        searchers: usize,
+        last_number: u64,
+    },
 }
 
 impl Helper {
@@ -73,7 +76,10 @@ impl Helper {
             }
             taken = match self.finish(pending.job, verdict) {
                 Next::Run(pending) => Some(pending),
-                Next::Search(searchers) => self.search(searchers),
+                Next::Search {
+                    searchers,
+                    last_number,
+                } => self.search(searchers, last_number),
             };
         }
     }
@@ -120,7 +126,10 @@ impl Helper {
             Some(pending) => Next::Run(pending),
             None => {
                 state.set_activity(self.id, Activity::Searching);
-                Next::Search(state.searching())
+                Next::Search {
+                    searchers: state.searching(),
+                    last_number: state.last_number,
+                }
             }
         };
         let is_awaited = state.record_departure();
@@ -134,16 +143,19 @@ impl Helper {
     }
 
     /// Stays awake for as long as jobs keep coming, even if other helpers get to them first.
-    fn search(&self, searchers: usize) -> Option<PendingJob> {
+    fn search(&self, searchers: usize, mut last_number: u64) -> Option<PendingJob> {
         let pool = &*self.pool;
         let has_work_hint = || pool.has_work_hint.load(Relaxed);
         let may_spin = spin::has_room_for(searchers);
         loop {
-            let saw_a_job = may_spin && self.spinner.spin(&pool.contention, has_work_hint);
+            let arrivals = || pool.admitted_after(last_number);
+            let saw_a_job =
+                may_spin && self.spinner.spin(&pool.contention, has_work_hint, arrivals);
             let state = pool.state.lock();
             if !saw_a_job || state.has_pending() || state.phase != Phase::Open {
                 return self.take_or_sleep(state);
             }
+            last_number = state.last_number;
         }
     }
 

@@ -6,7 +6,8 @@
 //!
 //! It stops paying in two ways. If calls are slow or far apart, spins come up empty, and [`Spinner`]
 //! skips ever more of them. If unrelated threads keep the cores busy, a yield gives away a whole
-//! time slice, and [`Contention`] stops the pool from spinning for a while.
+//! time slice, and [`Contention`] stops the pool from spinning for a while. A slice that went to a
+//! thread which submits job after job is no loss: a helper that slept would be woken for each of them.
 //!
 //! All of this state is a hint, so an update that is lost to a race does no harm.
 
@@ -54,8 +55,13 @@ pub(super) struct Spinner {
 }
 
 impl Spinner {
-    /// Says whether `ready` came to hold.
-    pub(super) fn spin(&self, contention: &Contention, ready: impl Fn() -> bool) -> bool {
+    /// Says whether `ready` came to hold. `arrivals` counts the jobs that came since about the start.
+    pub(super) fn spin(
+        &self,
+        contention: &Contention,
+        ready: impl Fn() -> bool,
+        arrivals: impl Fn() -> u64,
+    ) -> bool {
         if SPIN.is_zero() {
             return false;
         }
@@ -73,7 +79,9 @@ impl Spinner {
             yields += 1;
             let now = now();
             if now.since(start) >= LOST_SLICE {
-                contention.record(start, now);
+                if SPIN.as_nanos() * u128::from(arrivals()) < now.since(start).as_nanos() {
+                    contention.record(start, now);
+                }
                 return ready();
             }
             if now.since(start) >= SPIN && yields >= MIN_YIELDS && !ready() {

@@ -77,7 +77,7 @@ pub(super) struct State {
     running: usize,
     /// By job number.
     pending: BTreeMap<u64, PendingJob>,
-    last_number: u64,
+    pub(super) last_number: u64,
     pub(super) keys: Keys,
     /// `stuck` and the totals. The other gauges are worked out on request.
     pub(super) counts: PoolStats,

@@ -172,8 +172,11 @@ fn is_finished(header: &Header) -> bool {
 
 /// Says whether the job finished meanwhile.
 fn spin(pool: &Shared, header: &Header) -> bool {
-    let spinner = &pool.caller_spinner;
-    spinner.spin(&pool.contention, || is_finished(header))
+    let (ready, arrivals) = (
+        || is_finished(header),
+        || pool.admitted_after(header.number()),
+    );
+    pool.caller_spinner.spin(&pool.contention, ready, arrivals)
 }
 
 /// Blocks until the job finishes or the current scope stops.
