@@ -47,6 +47,7 @@ impl Limit {
         self.budget_nanos == 0
     }
 
+    #[inline]
     pub(super) fn expiry(&self) -> Stop {
         let budget = Duration::from_nanos(self.budget_nanos);
         let cause = Error::Timeout(Timeout::after(budget, self.location));

@@ -20,6 +20,7 @@ use std::time::Duration;
 
 use super::Tag;
 use super::cause::{Limit, When};
+use super::local::release_late;
 use super::node::{Context, Node};
 use super::overrun::report_if_unnoticed;
 use super::slot::{CallIndex, SlotOwner};
@@ -117,7 +118,7 @@ impl Current {
     }
 
     /// For a token that is made on this thread.
-    #[inline]
+    #[inline(always)]
     pub(super) fn context(&self) -> Context {
         Context {
             clock: self.clock(),
@@ -219,14 +220,16 @@ impl Current {
     /// The current scope as a node, if there is a scope.
     #[inline]
     pub(super) fn node(&self) -> Option<Arc<Node>> {
-        let top = self.top();
-        if !self.is_pending() {
-            return top;
+        if self.is_pending() {
+            self.push_pending();
         }
+        self.top()
+    }
+
+    fn push_pending(&self) {
         let now = self.clock().now();
-        let node = Node::with_deadline(top, self.untagged_context(), self.limit.get(), now);
-        self.push(Some(node.clone()), false);
-        Some(node)
+        let node = Node::with_deadline(self.top(), self.untagged_context(), self.limit.get(), now);
+        self.push(Some(node), false);
     }
 
     /// The current scope without its pending deadline.
@@ -236,14 +239,13 @@ impl Current {
     }
 
     /// The pending deadline and the address of the top node, as a blocked call lists them.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pending_and_top(&self) -> (Limit, usize) {
-        let limit = self.limit.get();
-        match self.with_top(|top| (top.limit.at, top.address())) {
-            None => (limit, 0),
-            Some((at, address)) if limit.at < at => (limit, address),
-            Some((_, address)) => (Limit::NONE, address),
+        let mut pending = self.limit.get();
+        if !self.is_pending() {
+            pending.at = Time::NEVER;
         }
+        (pending, self.with_top(|top| top.address()).unwrap_or(0))
     }
 
     /// Fixes this scope's cause, if the top node has stopped. A call that was listed first could
@@ -270,9 +272,12 @@ impl Current {
     }
 
     /// Fails if the scope has stopped or its deadline has passed by `now`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_at(&self, now: Time) -> Result<(), Error> {
-        self.stopped_node(now).map_or(Ok(()), |node| node.check())
+        match self.stopped_node(now) {
+            Some(node) => node.check(),
+            None => Ok(()),
+        }
     }
 
     /// `check`, once it has found the flag raised.
@@ -307,11 +312,17 @@ impl Current {
     }
 
     /// The current scope's node, if it has stopped or its deadline has passed by `now`.
-    #[inline]
+    #[inline(always)]
     fn stopped_node(&self, now: Time) -> Option<Arc<Node>> {
         if now < self.deadline() && self.is_top_live() {
             return None;
         }
+        self.settle_stop(now)
+    }
+
+    /// Makes a node of a scope that has stopped, so that it keeps one cause from now on.
+    #[cold]
+    fn settle_stop(&self, now: Time) -> Option<Arc<Node>> {
         self.slot.raise();
         if self.is_pending() {
             if !primitives::TIME_PASSES {
@@ -464,6 +475,7 @@ impl Current {
 impl Drop for Current {
     fn drop(&mut self) {
         self.set_last_left(None);
+        release_late();
     }
 }
 

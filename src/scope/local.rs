@@ -2,39 +2,53 @@
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
 
 use super::current::Current;
+use super::slot::ThreadSlot;
 use crate::error::Error;
 use crate::primitives::per_thread;
 
 per_thread! {
-    static CURRENT: Current = {
+    static CURRENT: Local = {
         #[cfg(not(hardstop_loom))]
         fork::notify_this_thread();
-        Current::new()
+        Local::new()
     };
+}
+
+struct Local {
+    current: Rc<Current>,
+    /// The slot of `current`, which `check` reaches with one load less.
+    slot: Arc<ThreadSlot>,
+}
+
+impl Local {
+    fn new() -> Local {
+        let current = Rc::new(Current::new());
+        let slot = current.slot.slot.clone();
+        Local { current, slot }
+    }
 }
 
 per_thread! {
     /// Stands in once `CURRENT` has been destroyed. It has no destructor, so it is always there.
-    static LATE: ManuallyDrop<Cell<Option<Rc<Current>>>> = const { ManuallyDrop::new(Cell::new(None)) };
+    static LATE: ManuallyDrop<Cell<Weak<Current>>> = const { ManuallyDrop::new(Cell::new(Weak::new())) };
 }
 
 /// Calls `work` with this thread's state.
-#[inline]
+///
+/// `work` is called in one place, outside `try_with`, so that it is inlined and its value is not copied.
+#[inline(always)]
 pub(super) fn with_current<T>(work: impl FnOnce(&Current) -> T) -> T {
-    let mut work = Some(work);
-    let mut call = |current: &Current| work.take().expect("called once")(current);
-    match CURRENT.try_with(&mut call) {
-        Ok(value) => value,
-        Err(_) => with_late(call),
-    }
+    let current = CURRENT.try_with(|local| local.current.clone());
+    work(&current.unwrap_or_else(|_| late()))
 }
 
 #[inline]
 pub(super) fn check() -> Result<(), Error> {
-    match CURRENT.try_with(|current| current.slot.is_raised()) {
+    match CURRENT.try_with(|local| local.slot.is_raised()) {
         Ok(false) => Ok(()),
         _ => check_raised(),
     }
@@ -45,21 +59,20 @@ fn check_raised() -> Result<(), Error> {
     with_current(Current::check_raised)
 }
 
-/// Serves scopes in thread-local destructors. The outermost use frees the state again.
+/// Serves scopes in thread-local destructors. The state lasts until its outermost use returns.
 #[cold]
-fn with_late<T>(work: impl FnOnce(&Current) -> T) -> T {
-    struct Restore(Option<Rc<Current>>);
+fn late() -> Rc<Current> {
+    LATE.with(|late| {
+        let current = late.take().upgrade();
+        let current = current.unwrap_or_else(|| Rc::new(Current::new()));
+        late.set(Rc::downgrade(&current));
+        current
+    })
+}
 
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            LATE.with(|late| late.set(self.0.take()));
-        }
-    }
-
-    let outer = Restore(LATE.with(|late| late.take()));
-    let current = outer.0.clone().unwrap_or_else(|| Rc::new(Current::new()));
-    LATE.with(|late| late.set(Some(current.clone())));
-    work(&current)
+/// Call this as a [`Current`] is dropped. Nothing else would free one that [`late`] made.
+pub(super) fn release_late() {
+    let _ = LATE.try_with(|late| late.take());
 }
 
 /// The thread that calls `fork` is the only one in the child. It may be in a scope, and its next
@@ -80,7 +93,7 @@ mod fork {
 
     fn in_child() {
         if HAS_STATE.get() {
-            let _ = CURRENT.try_with(|current| current.slot.forked());
+            let _ = CURRENT.try_with(|local| local.current.slot.forked());
         }
     }
 }

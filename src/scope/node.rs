@@ -122,11 +122,30 @@ impl Links {
     pub(super) fn extras(&mut self) -> &mut Extras {
         self.extras.get_or_insert_default()
     }
+
+    /// Takes a dead node out of its parents' lists, and gives the clock that has its timer.
+    fn leave_parents(
+        self: Box<Self>,
+        parent: Option<&Node>,
+        other_parents: &mut Vec<Arc<Node>>,
+    ) -> Clock {
+        if let (Some(parent), Some(place)) = (parent, self.place_in_parent) {
+            parent.unwatch(place);
+        }
+        let Some(extras) = self.extras else {
+            return Clock::System;
+        };
+        for (other, place) in extras.parents {
+            other.unwatch(place);
+            other_parents.push(other);
+        }
+        extras.clock
+    }
 }
 
 impl Node {
     /// A node that stops with `parent`, and at `own` if that is earlier. It has no timer yet.
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(parent: Option<Arc<Node>>, context: Context, own: Limit) -> Arc<Node> {
         let depth = parent.as_ref().map_or(0, |parent| parent.shape.depth() + 1);
         Node::at_depth(depth, parent, context, own)
@@ -186,7 +205,7 @@ impl Node {
         Node::new(parent, context, Limit::NONE)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_deadline(
         parent: Option<Arc<Node>>,
         context: Context,
@@ -219,7 +238,7 @@ impl Node {
         if Arc::ptr_eq(&outer, inner) || parent.is_some_and(|it| Arc::ptr_eq(it, &outer)) {
             return inner.clone();
         }
-        let outer_leads = if outer.clock() == inner.clock() {
+        let outer_leads = if outer.shares_clock_with(inner) {
             outer.limit.at <= inner.limit.at
         } else {
             !inner.shape.has_manual_clock()
@@ -242,7 +261,7 @@ impl Node {
             // An enclosing scope that has stopped keeps the cause that it has reported.
             let shape = Shape::new(0, false, &context);
             let node = Node::allocate(None, context, first.limit, shape);
-            node.spread(node.stop_on_own_clock(&second, &stop), false);
+            node.spread(&node.stop_on_own_clock(&second, &stop), false);
             return node;
         }
         let node = Node::at_depth(depth, Some(first), context, Limit::NONE);
@@ -294,6 +313,12 @@ impl Node {
         }
         let clock = self.read_extras(|extras| extras.clock.clone());
         clock.unwrap_or_default()
+    }
+
+    #[inline]
+    pub(super) fn shares_clock_with(&self, other: &Node) -> bool {
+        let is_manual = self.shape.has_manual_clock() || other.shape.has_manual_clock();
+        !is_manual || self.clock() == other.clock()
     }
 
     #[inline]
@@ -367,23 +392,14 @@ impl Node {
     }
 
     /// Takes a dead node out of the wheel and its parents' lists, and hands the parents over.
-    #[inline]
+    #[inline(always)]
     fn unlink(&mut self, other_parents: &mut Vec<Arc<Node>>) -> Option<Arc<Node>> {
         let timer = Key(mem::replace(self.timer.get_mut(), Key::NONE.0));
         let parent = self.parent.take();
-        let mut clock = Clock::System;
-        if let Some(links) = self.take_links() {
-            if let (Some(parent), Some(place)) = (&parent, links.place_in_parent) {
-                parent.unwatch(place);
-            }
-            if let Some(extras) = links.extras {
-                for (other, place) in extras.parents {
-                    other.unwatch(place);
-                    other_parents.push(other);
-                }
-                clock = extras.clock;
-            }
-        }
+        let clock = match self.take_links() {
+            Some(links) => links.leave_parents(parent.as_deref(), other_parents),
+            None => Clock::System,
+        };
         // If the key was reused by another dead node, removing that one does no harm.
         clock.unschedule(timer, |target| target.strong_count() == 0);
         parent

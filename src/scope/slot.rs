@@ -84,6 +84,11 @@ pub(super) enum WokenBy {
 type Notifications = SmallVec<[(Wake, Error); 1]>;
 
 impl ThreadSlot {
+    #[inline]
+    pub(super) fn is_raised(&self) -> bool {
+        self.flag.load(Relaxed) != 0
+    }
+
     pub(super) fn raise(&self) {
         // Release: whoever lowers the flag must see the stop that raised it.
         self.flag.fetch_or(RECHECK, Release);
@@ -210,7 +215,7 @@ impl SlotOwner {
 
     #[inline]
     pub(super) fn is_raised(&self) -> bool {
-        self.slot.flag.load(Relaxed) != 0
+        self.slot.is_raised()
     }
 
     #[inline]

@@ -34,13 +34,13 @@ pub struct Stats {
 /// ```
 pub fn stats() -> Stats {
     let counters = watchdog::counters();
-    let mean = counters.total_lateness.as_nanos() / u128::from(counters.fired.max(1));
+    let mean = counters.total_nanos_late / u128::from(counters.fired.max(1));
     Stats {
         timeouts: TIMEOUTS.load(Relaxed),
         cancels: CANCELS.load(Relaxed),
         wakeups: counters.wakeups,
         mean_lateness: Duration::from_nanos(u64::try_from(mean).unwrap_or(u64::MAX)),
-        max_lateness: counters.max_lateness,
+        max_lateness: Duration::from_nanos(counters.max_nanos_late),
     }
 }
 

@@ -11,6 +11,7 @@
 //! 3. Whoever records a node's cause wakes its blocked calls and runs its actions and wakers, after
 //!    the whole stop has settled. Wakers are user code and may block, so they come last.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -51,9 +52,8 @@ pub(crate) fn is_waking_threads() -> bool {
 /// One walk down from a stopped node. For a leaf with one waiter it allocates nothing.
 #[derive(Default)]
 struct Walk {
-    /// Children to visit. Those of the last entry of `spreading` come last.
+    /// Children to visit. Those of the node that was marked last come last.
     children: Vec<Arc<Node>>,
-    spreading: Vec<Spreading>,
     to_notify: SmallVec<[(ToNotify, Stop); 1]>,
     /// Set from the first thread in `to_notify` until all have been told.
     waking_threads: Option<Arc<()>>,
@@ -164,7 +164,7 @@ impl Node {
             return self.expire_owner();
         }
         if self.stop().is_none() {
-            self.spread(self.limit.expiry(), true);
+            self.spread(&self.limit.expiry(), true);
         }
     }
 
@@ -179,7 +179,7 @@ impl Node {
             node = parent;
         }
         if node.stop().is_none() {
-            node.spread(node.limit.expiry(), true);
+            node.spread(&node.limit.expiry(), true);
         }
     }
 
@@ -193,7 +193,7 @@ impl Node {
     pub(super) fn stop_first(self: &Arc<Self>, stop: Stop, is_counted: bool) {
         self.expire_if_due(stop.at);
         if self.stop().is_none() {
-            self.spread(stop, is_counted);
+            self.spread(&stop, is_counted);
         }
     }
 
@@ -213,40 +213,42 @@ impl Node {
         let stop = recorded.expect("the cause precedes the state");
         // Acquire: a caller who skips the walk must still see the flags that the walk raised.
         if self.state.load(Acquire) != SETTLED {
-            self.spread(stop.clone(), false);
+            self.spread(&stop, false);
         }
         stop
     }
 
     /// Takes on the stop of a parent that could not push it here.
     pub(super) fn follow(self: &Arc<Self>, parent: &Arc<Node>) {
-        let stop = self.stop_on_own_clock(parent, &parent.settle_recorded());
-        self.spread(stop, false);
+        let stop = parent.settle_recorded();
+        self.spread(&self.stop_on_own_clock(parent, &stop), false);
     }
 
     /// A parent's stop, on this node's clock.
     #[inline]
-    pub(super) fn stop_on_own_clock(&self, parent: &Node, stop: &Stop) -> Stop {
-        let (clock, mut stop) = (self.clock(), stop.clone());
-        if clock != parent.clock() {
-            stop.at = clock.now();
+    pub(super) fn stop_on_own_clock<'a>(&self, parent: &Node, stop: &'a Stop) -> Cow<'a, Stop> {
+        if self.shares_clock_with(parent) {
+            return Cow::Borrowed(stop);
         }
-        stop
+        let (cause, at) = (stop.cause.clone(), self.clock().now());
+        Cow::Owned(Stop { cause, at })
     }
 
     /// Stops this node and all below it. `is_counted` is set where a stop begins, for the stats.
-    pub(super) fn spread(self: &Arc<Self>, stop: Stop, is_counted: bool) {
+    pub(super) fn spread(self: &Arc<Self>, stop: &Stop, is_counted: bool) {
         let mut walk = Walk::default();
-        self.mark(stop, is_counted, &mut walk);
-        while let Some(parent) = walk.spreading.last_mut() {
+        let mut spreading: Vec<Spreading> = Vec::new();
+        if let Some(first) = self.mark(stop, is_counted, &mut walk) {
+            spreading.push(first);
+        }
+        while let Some(parent) = spreading.last_mut() {
             if walk.children.len() > parent.first_child
                 && let Some(child) = walk.children.pop()
             {
-                child.mark(
-                    child.stop_on_own_clock(&parent.node, &parent.stop),
-                    false,
-                    &mut walk,
-                );
+                let stop = child.stop_on_own_clock(&parent.node, &parent.stop);
+                if let Some(next) = child.mark(&stop, false, &mut walk) {
+                    spreading.push(next);
+                }
             } else if let Some(start) = parent.more {
                 // A stopped node takes no new watcher, so none is missed between two batches.
                 let take = |links: &mut Links| {
@@ -257,7 +259,7 @@ impl Node {
                 // At once, because a joined node is reached by two paths. Unless it has settled by
                 // the second, each level of nesting doubles the walk.
                 parent.node.state.store(SETTLED, Release);
-                walk.spreading.pop();
+                spreading.pop();
             }
         }
         for (target, stop) in &walk.to_notify {
@@ -268,14 +270,21 @@ impl Node {
         }
         drop(walk.waking_threads);
         if !walk.wakers.is_empty() {
-            dispatch::wake(walk.wakers);
+            dispatch::wake(&mut walk.wakers);
         }
     }
 
-    fn mark(self: &Arc<Self>, arriving: Stop, is_counted: bool, walk: &mut Walk) {
+    /// Records the stop in this node. `Some` if it has children, which are left to the caller.
+    #[inline(always)]
+    fn mark(
+        self: &Arc<Self>,
+        arriving: &Stop,
+        is_counted: bool,
+        walk: &mut Walk,
+    ) -> Option<Spreading> {
         let mut links = self.lock_links();
         if self.state.load(Acquire) == SETTLED {
-            return;
+            return None;
         }
         let links = links.get_or_insert_default();
         let is_first = links.stop.is_none();
@@ -312,27 +321,27 @@ impl Node {
             }
             true
         });
-        if has_children {
-            walk.spreading.push(Spreading {
-                node: self.clone(),
-                stop: stop.clone(),
-                first_child: walk.children.len(),
-                more: take_children(&mut links.watchers, Place::FIRST, &mut walk.children),
-            });
-        } else {
+        if !has_children {
             self.state.store(SETTLED, Release);
+            return None;
         }
+        Some(Spreading {
+            node: self.clone(),
+            stop: stop.clone(),
+            first_child: walk.children.len(),
+            more: take_children(&mut links.watchers, Place::FIRST, &mut walk.children),
+        })
     }
 
     /// The node's own deadline came first if it passed, unnoticed, before the arriving stop.
-    #[inline]
-    fn first_cause(&self, arriving: Stop, is_counted: bool) -> Stop {
+    #[inline(always)]
+    fn first_cause(&self, arriving: &Stop, is_counted: bool) -> Stop {
         let has_expired =
             self.shape.owns_limit() && self.limit.at <= arriving.at && !self.limit.began_expired();
         let stop = if has_expired {
             self.limit.expiry()
         } else {
-            arriving
+            arriving.clone()
         };
         if has_expired || is_counted {
             stats::count(&stop.cause);

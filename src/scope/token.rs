@@ -244,6 +244,7 @@ impl Token {
         self.0.limit.at
     }
 
+    #[inline(always)]
     #[track_caller]
     fn limited(parent: Option<Arc<Node>>, context: Context, when: When) -> Token {
         let now = context.clock.now();
@@ -252,7 +253,7 @@ impl Token {
     }
 
     /// This token's manual clock wins over the thread's, and the thread's tag over this token's.
-    #[inline]
+    #[inline(always)]
     fn context_for_child(&self) -> Context {
         let mut context = with_current(|current| current.context());
         if self.0.shape.has_manual_clock() {

@@ -124,6 +124,11 @@ pub(super) fn ensure_wakeup(current: &Current) -> Result<(), Error> {
     if !current.slot.is_raised() {
         return Ok(());
     }
+    refresh_and_check(current)
+}
+
+#[cold]
+fn refresh_and_check(current: &Current) -> Result<(), Error> {
     let now = current.now_if_limited();
     current.refresh(now);
     current.check_at(now)

@@ -68,7 +68,7 @@ impl Watchers {
     }
 
     /// Visits the watchers in order of place from `start`, for as long as `visit` returns `true`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn visit_from(
         &mut self,
         start: Place,

@@ -1,5 +1,8 @@
 //! Hints to the processor's cache.
 
+/// How many turns ahead such a loop as [`prefetch`] describes asks for its objects.
+pub(crate) const PREFETCH_DISTANCE: usize = 8;
+
 /// Starts fetching the memory at `address`, which need not be valid.
 ///
 /// An atomic operation waits for its cache miss before the next can begin. A loop of them over cold

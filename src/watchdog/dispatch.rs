@@ -22,11 +22,10 @@ use smallvec::SmallVec;
 use super::{Fire, thread};
 use crate::panics;
 use crate::primitives::{self, Condvar, Global, Mutex, MutexGuard, now, per_thread};
-use crate::sys::cache::prefetch;
+use crate::sys::cache::{PREFETCH_DISTANCE, prefetch};
 
 const IDLE_EXIT: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_millis(10);
-const PREFETCH_DISTANCE: usize = 8;
 
 static DISPATCHER: Global<Arc<Dispatcher>> = Global::new(Arc::default);
 
@@ -65,8 +64,9 @@ pub(crate) fn run(job: impl FnOnce() + Send + 'static) -> bool {
     dispatcher.ensure_thread(state)
 }
 
-/// Calls the wakers here, unless this thread is within [`without_wakers`].
-pub(crate) fn wake(mut wakers: Wakers) {
+/// Empties `wakers`. They are called here, unless this thread is within [`without_wakers`].
+#[inline]
+pub(crate) fn wake(wakers: &mut Wakers) {
     let _ = HELD_BACK.try_with(|held| {
         if let Some(held) = &mut *held.borrow_mut() {
             while let Some(waker) = wakers.pop() {
@@ -75,7 +75,7 @@ pub(crate) fn wake(mut wakers: Wakers) {
         }
     });
     if !wakers.is_empty() {
-        call(wakers);
+        call(mem::take(wakers));
     }
 }
 

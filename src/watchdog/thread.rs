@@ -23,7 +23,10 @@ use super::wheel::{self, Wheel};
 use super::{Key, Target, dispatch, fire};
 use crate::error::{Error, Resource};
 use crate::primitives::{self, Condvar, Global, Mutex, Time, now, per_thread};
-use crate::sys::{cache::prefetch, scheduler};
+use crate::sys::{
+    cache::{PREFETCH_DISTANCE, prefetch},
+    scheduler,
+};
 
 const TICK_NANOS: u64 = 1 << 14;
 /// A key holds the number of its shard above the wheel's own bits.
@@ -73,10 +76,11 @@ struct Control {
 pub(crate) struct Counters {
     pub(crate) wakeups: u64,
     pub(crate) fired: u64,
-    pub(crate) total_lateness: Duration,
-    pub(crate) max_lateness: Duration,
+    pub(crate) total_nanos_late: u128,
+    pub(crate) max_nanos_late: u64,
 }
 
+#[inline]
 pub(super) fn schedule(at: Time, target: Target) -> Result<Key, Error> {
     if !primitives::TIME_PASSES {
         return Ok(Key::NONE);
@@ -88,10 +92,12 @@ pub(super) fn schedule(at: Time, target: Target) -> Result<Key, Error> {
     };
     let tick = at.nanos_since(Time(0)).div_ceil(TICK_NANOS);
     let mut shard = watchdog.shards[number].lock();
-    let first_work = time_of(shard.wheel.next_tick_for(tick));
-    watchdog.request_visit(&mut shard, first_work)?;
+    let (key, first_work) = shard.wheel.insert(tick, target);
+    if let Err(no_watchdog) = watchdog.request_visit(&mut shard, time_of(first_work)) {
+        shard.wheel.remove_if(key, |_| true);
+        return Err(no_watchdog);
+    }
     shard.was_used = true;
-    let key = shard.wheel.insert(tick, target);
     Ok(Key(key.0 | (number as u32) << wheel::KEY_BITS))
 }
 
@@ -116,10 +122,21 @@ pub(crate) fn counters() -> Counters {
     for shard in &watchdog.shards {
         let part = shard.lock().counters;
         total.fired += part.fired;
-        total.total_lateness = total.total_lateness.saturating_add(part.total_lateness);
-        total.max_lateness = total.max_lateness.max(part.max_lateness);
+        total.total_nanos_late += part.total_nanos_late;
+        total.max_nanos_late = total.max_nanos_late.max(part.max_nanos_late);
     }
     total
+}
+
+/// Fires the timers, and empties the list.
+fn fire_all(due: &mut Vec<Target>) {
+    for (index, target) in due.iter().enumerate() {
+        if let Some(later) = due.get(index + PREFETCH_DISTANCE) {
+            prefetch(later.as_ptr().cast());
+        }
+        fire(target);
+    }
+    due.clear();
 }
 
 /// Stops short of `NEVER`, which stands for an empty shard.
@@ -164,6 +181,11 @@ impl Watchdog {
         if shard.visit_by <= by {
             return Ok(());
         }
+        self.bring_visit_forward(shard, by)
+    }
+
+    #[cold]
+    fn bring_visit_forward(&self, shard: &mut Shard, by: Time) -> Result<(), Error> {
         let mut control = self.control.lock();
         if control.current.is_none() {
             control.start()?;
@@ -225,7 +247,7 @@ impl Watchdog {
             next_visit = next_visit.min(shard.visit(now, due));
             drop(shard);
             if !due.is_empty() {
-                dispatch::without_wakers(|| due.drain(..).for_each(|target| fire(&target)));
+                dispatch::without_wakers(|| fire_all(due));
             }
         }
         next_visit
@@ -264,9 +286,8 @@ impl Shard {
             && let Some((key, tick)) = self.wheel.due(now_tick)
         {
             let target = self.wheel.remove_if(key, |_| true).expect("it is due");
-            prefetch(target.as_ptr().cast());
             due.push(target);
-            self.counters.record(now.since(time_of(tick)));
+            self.counters.record(now.nanos_since(time_of(tick)));
         }
         let has_more = due.len() == BATCH || (due.is_empty() && self.wheel.prepare(BATCH));
         self.visit_by = if has_more {
@@ -281,9 +302,9 @@ impl Shard {
 }
 
 impl Counters {
-    fn record(&mut self, lateness: Duration) {
+    fn record(&mut self, nanos_late: u64) {
         self.fired += 1;
-        self.total_lateness = self.total_lateness.saturating_add(lateness);
-        self.max_lateness = self.max_lateness.max(lateness);
+        self.total_nanos_late += u128::from(nanos_late);
+        self.max_nanos_late = self.max_nanos_late.max(nanos_late);
     }
 }

@@ -93,18 +93,24 @@ impl<T> Wheel<T> {
         self.entries.is_empty()
     }
 
-    /// Adds an entry. A tick in the past is due at once.
-    pub(crate) fn insert(&mut self, tick: u64, value: T) -> Key {
+    /// Adds an entry. A tick in the past is due at once. Also gives what [`Wheel::next_tick`] would
+    /// be if it were the only one.
+    #[inline]
+    pub(crate) fn insert(&mut self, tick: u64, value: T) -> (Key, u64) {
         assert!(self.entries.len() < 1 << KEY_BITS, "too many timers");
-        self.heads.resize(LEVELS * SLOTS, NIL);
+        if self.heads.is_empty() {
+            self.heads = vec![NIL; LEVELS * SLOTS];
+        }
+        let tick = tick.max(self.cursor);
         let index = self.entries.insert(Entry {
             value,
-            tick: tick.max(self.cursor),
+            tick,
             previous: NIL,
             next: NIL,
         }) as u32;
-        self.link(index);
-        Key(index)
+        let slot = self.slot_for(tick);
+        self.link(index, slot.index());
+        (Key(index), slot.ready_at())
     }
 
     pub(crate) fn get(&self, key: Key) -> Option<&T> {
@@ -113,6 +119,7 @@ impl<T> Wheel<T> {
 
     /// Removes the entry if `is_mine` accepts it. Owners need that test, as their key goes stale
     /// without notice when the entry fires.
+    #[inline]
     pub(crate) fn remove_if(&mut self, key: Key, is_mine: impl FnOnce(&T) -> bool) -> Option<T> {
         if !is_mine(self.get(key)?) {
             return None;
@@ -134,11 +141,6 @@ impl<T> Wheel<T> {
     /// When [`Wheel::due`] or [`Wheel::prepare`] next has work. No entry is earlier than this.
     pub(crate) fn next_tick(&self) -> Option<u64> {
         self.first_slots().map(Slot::ready_at).min()
-    }
-
-    /// What [`Wheel::next_tick`] would be if an entry inserted now for `tick` were the only one.
-    pub(crate) fn next_tick_for(&self, tick: u64) -> u64 {
-        self.slot_for(tick.max(self.cursor)).ready_at()
     }
 
     /// The earliest entry that is due at `now`, with its tick. It stays until it is removed.
@@ -201,8 +203,8 @@ impl<T> Wheel<T> {
     fn move_down(&mut self, slot: Slot, limit: usize) {
         let mut index = self.heads[slot.index()];
         for _ in 0..limit {
-            let next = self.entries[index as usize].next;
-            self.link(index);
+            let Entry { tick, next, .. } = self.entries[index as usize];
+            self.link(index, self.slot_for(tick).index());
             index = next;
             if index == NIL {
                 return self.set_head(slot.index(), NIL);
@@ -212,9 +214,8 @@ impl<T> Wheel<T> {
         self.set_head(slot.index(), index);
     }
 
-    #[inline]
-    fn link(&mut self, index: u32) {
-        let slot = self.slot_for(self.entries[index as usize].tick).index();
+    #[inline(always)]
+    fn link(&mut self, index: u32, slot: usize) {
         let entry = &mut self.entries[index as usize];
         let next = self.heads[slot];
         entry.previous = FIRST_SLOT + slot as u32;

@@ -67,9 +67,9 @@ impl Checked {
     }
 
     pub(crate) fn insert(&mut self, tick: u64) {
-        let (before, own) = (self.next_tick(), self.wheel.next_tick_for(tick));
+        let before = self.next_tick();
         let value = self.inserted.len();
-        let key = self.wheel.insert(tick, value);
+        let (key, own) = self.wheel.insert(tick, value);
         assert_ne!(key, Key::NONE);
         let tick = tick.max(self.now);
         self.inserted.push((key, tick));
