@@ -314,3 +314,22 @@ fn the_body_that_a_stuck_handler_holds_still_counts_as_buffered() {
     gate.open();
     eventually(|| server.stats().buffered == 0);
 }
+
+/// A large body ends the poller's turn, and the system reports the other connections only once.
+#[test]
+fn large_requests_that_arrive_together_are_all_answered() {
+    let server = serve(Server::builder(), echo);
+    let body = vec![b'x'; 70_000];
+    let head = format!("{POST}Content-Length: {}\r\n\r\n", body.len());
+    let (most, last) = body.split_at(body.len() - 1);
+    let start = || Client::sending(&server, [head.as_bytes(), most].concat());
+    for _ in 0..10 {
+        let mut clients: Vec<Client> = (0..32).map(|_| start()).collect();
+        for client in &clients {
+            client.socket().write_all(last).unwrap();
+        }
+        for client in &mut clients {
+            assert_eq!(client.reply().body[1..], body);
+        }
+    }
+}

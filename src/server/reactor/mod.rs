@@ -35,6 +35,9 @@ const LISTENER: mio::Token = mio::Token(usize::MAX);
 const WAKER: mio::Token = mio::Token(usize::MAX - 1);
 /// Small, so that the first request of a batch is answered soon and the poller is seldom free.
 const EVENTS_PER_TURN: usize = 64;
+/// A request with a body this large ends the turn, so its handler runs before more are read. Freeing
+/// many at once would make the allocator return their memory, and the next turn would fault it back in.
+const LARGE_BODY: usize = 64 << 10;
 const ACCEPTS_PER_TURN: usize = 256;
 /// Every worker's request can time out at once, so there are as many helpers, or else this many.
 const MIN_HELPERS: usize = 16;
@@ -52,14 +55,22 @@ pub(super) struct Reactor {
     stream_readers: Pool,
     /// Runs `on_timeout`, and whatever else must not wait for a worker.
     helpers: Pool,
-    /// With the time at which to accept again, even if no event asks for it.
-    poller: Mutex<(Poll, Events, Time)>,
+    poller: Mutex<Poller>,
     registry: Registry,
     waker: Waker,
     /// `None` once a shutdown has begun.
     listener: Mutex<Option<Acceptor>>,
     /// Cancelled when a shutdown has ended.
     pub(super) serving: Token,
+}
+
+struct Poller {
+    poll: Poll,
+    events: Events,
+    /// How many of `events` have been handled.
+    handled: usize,
+    /// When to accept again, even if no event asks for it.
+    accept_at: Time,
 }
 
 struct Acceptor {
@@ -107,7 +118,12 @@ impl Reactor {
             callbacks,
             waker: Waker::new(&registry, WAKER)?,
             registry,
-            poller: Mutex::new((poll, Events::with_capacity(EVENTS_PER_TURN), Time::NEVER)),
+            poller: Mutex::new(Poller {
+                poll,
+                events: Events::with_capacity(EVENTS_PER_TURN),
+                handled: 0,
+                accept_at: Time::NEVER,
+            }),
             listener: Mutex::new(Some(Acceptor {
                 socket,
                 last_id: 0,
@@ -189,14 +205,22 @@ impl Driver for Reactor {
     }
 
     fn poll(self: &Arc<Self>, until: Time, found: &mut Vec<Job>) {
-        let (poll, events, accept_at) = &mut *self.poller.lock();
-        let until = self.table.timers.lock().start_wait(until.min(*accept_at));
-        let timeout = (until != Time::NEVER).then(|| until.since(now()));
-        // Only a signal makes it fail, and then there are no events.
-        let _ = poll.poll(events, timeout);
+        let Poller {
+            poll,
+            events,
+            handled,
+            accept_at,
+        } = &mut *self.poller.lock();
+        if events.iter().nth(*handled).is_none() {
+            let until = self.table.timers.lock().start_wait(until.min(*accept_at));
+            let timeout = (until != Time::NEVER).then(|| until.since(now()));
+            // Only a signal makes it fail, and then there are no events.
+            let _ = poll.poll(events, timeout);
+            *handled = 0;
+        }
         let now = now();
         let due = self.table.timers.lock().end_wait(now);
-        let mut update = |id, events| {
+        let update = |id, events, found: &mut Vec<Job>| {
             if let Some(entry) = self.table.get(id) {
                 let change =
                     |connection: &mut ServerConnection<_>| connection.note_events(events, now);
@@ -204,7 +228,8 @@ impl Driver for Reactor {
                 self.table.update(&entry, now, change, apply);
             }
         };
-        for event in events.iter() {
+        for event in events.iter().skip(*handled) {
+            *handled += 1;
             if event.token() == LISTENER {
                 *accept_at = now;
             }
@@ -214,10 +239,16 @@ impl Driver for Reactor {
                 read_closed: event.is_read_closed(),
                 write_closed: event.is_write_closed() || event.is_error(),
             };
-            update(event.token().0, events);
+            update(event.token().0, events, found);
+            if found
+                .last()
+                .is_some_and(|(_, request)| request.body.len() >= LARGE_BODY)
+            {
+                break;
+            }
         }
         for id in due {
-            update(id, SocketEvents::default());
+            update(id, SocketEvents::default(), found);
         }
         if *accept_at <= now {
             let mut listener = self.listener.lock();
