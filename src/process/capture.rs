@@ -13,6 +13,8 @@ use crate::sys::child::PipeReader;
 const CHUNK: usize = 64 << 10;
 /// Small, since most programs say little and the caller keeps the buffer.
 const FIRST_READ: usize = 256;
+/// A stream that has given this much gets a larger pipe.
+const LARGE_OUTPUT: usize = 1 << 20;
 /// After this many reads of one stream, the other gets its turn.
 const READS_PER_TURN: usize = 64;
 
@@ -106,6 +108,9 @@ impl Capture {
             bytes.truncate(before);
         }
         let length = pipe.try_append(bytes)?;
+        if before < LARGE_OUTPUT && LARGE_OUTPUT <= before + length {
+            pipe.enlarge();
+        }
         let kept = length.min(self.room);
         bytes.truncate(before + kept);
         self.room -= kept;

@@ -46,6 +46,13 @@ impl PipeReader {
         Ok(rustix::io::read(&self.0, spare_capacity(bytes))?)
     }
 
+    /// Gives the pipe four times Linux's default room, so that its writer waits less often. That
+    /// counts against the user's quota for pipes, past which the system refuses.
+    pub(crate) fn enlarge(&self) {
+        #[cfg(target_os = "linux")]
+        let _ = rustix::pipe::fcntl_setpipe_size(&self.0, 256 << 10);
+    }
+
     /// How many bytes the pipe holds.
     pub(crate) fn available(&self) -> usize {
         ioctl_fionread(&self.0).map_or(0, |bytes| bytes as usize)

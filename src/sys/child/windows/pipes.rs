@@ -38,6 +38,9 @@ impl PipeReader {
         PipeReader(pipe.into())
     }
 
+    /// A pipe here keeps the size that it was made with.
+    pub(crate) fn enlarge(&self) {}
+
     /// Fails with `WouldBlock` if the pipe is empty and still has a writer.
     pub(crate) fn try_read(&self, buffer: &mut [u8]) -> io::Result<usize> {
         let wanted = match self.peek() {
