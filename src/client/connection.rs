@@ -27,6 +27,8 @@ const MAX_EARLY_RESPONSE: usize = 16 << 20;
 /// ureq reads an upload to its end before it takes a response. Of one that the server has refused,
 /// this much is thrown away. Then the status is given as an error, since the upload may be endless.
 const MAX_DISCARDED: usize = 256 << 20;
+/// Between responses, a connection keeps room to hold one of this size.
+const KEPT_CAPACITY: usize = 8 << 10;
 
 thread_local! {
     /// Carries headers past ureq, from this thread's read to the end of the same `call`. It is
@@ -169,7 +171,10 @@ impl Connection {
         let amount = space.len().min(end - start);
         space[..amount].copy_from_slice(&held[start..start + amount]);
         buffers.input_appended(amount);
-        *held = held.split_off(start + amount);
+        held.drain(..start + amount);
+        if held.is_empty() {
+            held.shrink_to(KEPT_CAPACITY);
+        }
         amount > 0
     }
 
@@ -208,7 +213,12 @@ impl Transport for Connection {
         self.exchange.replay.clear();
         if self.exchange.has_head {
             // This starts a request on a reused connection, which the server may be closing.
-            self.exchange = Exchange::default();
+            // It was reused, so it holds no bytes.
+            let held = mem::take(&mut self.exchange.held);
+            self.exchange = Exchange {
+                held,
+                ..Exchange::default()
+            };
             let request = &self.transport.buffers().output()[..amount];
             if SAFE_METHODS.iter().any(|it| request.starts_with(it)) {
                 self.exchange.replay.extend_from_slice(request);

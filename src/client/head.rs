@@ -32,6 +32,9 @@ pub(super) struct Head<'a> {
 /// `Partial`, which spares a head that arrives slowly from being read again and again.
 pub(super) fn parse(input: &[u8], searched: usize) -> Parsed<'_> {
     let text = input.trim_ascii_start();
+    if text.is_empty() {
+        return Parsed::Partial;
+    }
     if !text.starts_with(b"HTTP/") && !b"HTTP/".starts_with(text) {
         return Parsed::Invalid;
     }

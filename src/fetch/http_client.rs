@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::time::Duration;
 
 use http::header::{ACCEPT_ENCODING, HOST, RANGE};
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderValue, Request};
 use ureq::config::Config;
 use ureq::tls::{PemItem, RootCerts, TlsConfig};
 use ureq::{Agent, Proxy};
@@ -64,7 +64,7 @@ impl HttpClient {
         limits: &ResponseLimits,
         on_head: impl FnOnce(&Page),
     ) -> Result<Page, Error> {
-        let mut request = self.0.get(url.as_str());
+        let mut request = Request::get(url.as_str());
         if !headers.contains_key(HOST) {
             // ureq would come to the same text, more slowly.
             request = request.header(HOST, &url[Position::BeforeHost..Position::AfterPort]);
@@ -72,7 +72,9 @@ impl HttpClient {
         for (name, value) in headers {
             request = request.header(name, value);
         }
-        let response = request.call();
+        // Unlike the agent's own builder, this does not clone the agent.
+        let request = request.body(()).map_err(ureq::Error::from);
+        let response = request.and_then(|request| self.0.run(request));
         let all_headers = client::take_response_headers();
         let (head, body) = response.map_err(|error| classify(url, error))?.into_parts();
         let mut page = Page::new(url.clone(), head.status, Vec::new());
