@@ -1,13 +1,18 @@
 //! Foreign calls under `interrupt`.
 
+use std::fs::File;
 use std::io::Read;
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
+use std::num::NonZero;
 use std::process::{Child, Command, Stdio};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use hardstop::{interrupt, with_deadline, with_timeout};
 use redis::{AsyncConnectionConfig, Client};
+use rustix::net::connect_unspec;
+use rustix::thread::{gettid, set_current_timer_slack};
 
 use crate::lateness::{BUDGET, median_lateness, poll_lateness};
 use crate::measure::{FAR, nanos_per, pin_thread};
@@ -100,4 +105,46 @@ fn foreign_read() {
     let work = "Lateness of a foreign read under `interrupt`, median";
     let row = metric(work, "µs", Target::Times(0.5));
     compare(row, "`poll()`", 9, ours, poll_lateness);
+
+    let name = "the same wake-ups and reset, with one read of `/proc`";
+    compare(
+        metric(work, "µs", Target::None),
+        name,
+        9,
+        ours,
+        lateness_with_one_read,
+    );
+}
+
+/// The least that a cut could take. One thread wakes at the deadline and tells a second, which reads
+/// the blocked call and resets the socket. It already holds that, and proves nothing about it.
+fn lateness_with_one_read() -> f64 {
+    let (to_timer, deadlines) = mpsc::channel::<(Instant, TcpStream)>();
+    let (to_cutter, due) = mpsc::channel();
+    thread::spawn(move || {
+        set_current_timer_slack(NonZero::new(1)).unwrap();
+        for (deadline, stream) in deadlines {
+            thread::sleep(deadline - Instant::now());
+            to_cutter.send(stream).unwrap();
+        }
+    });
+    let blocked_call = format!("/proc/self/task/{}/syscall", gettid());
+    thread::spawn(move || {
+        for stream in due {
+            assert!(
+                File::open(&blocked_call)
+                    .unwrap()
+                    .read(&mut [0; 256])
+                    .unwrap()
+                    > 0
+            );
+            connect_unspec(stream).unwrap();
+        }
+    });
+    median_lateness(|mut stream| {
+        let (deadline, duplicate) = (Instant::now() + BUDGET, stream.try_clone().unwrap());
+        to_timer.send((deadline, duplicate)).unwrap();
+        stream.read(&mut [0]).unwrap_err();
+        deadline
+    })
 }

@@ -19,10 +19,14 @@ use crate::streams::connected;
 pub(crate) const GROUPS: &[Group] = &[
     ("late-read", blocked_read),
     ("late-crowd", crowd),
+    ("late-crowd-floor", crowd_floor),
     ("late-cascade", cascade),
 ];
 
 pub(crate) const BUDGET: Duration = Duration::from_millis(10);
+const CROWD: usize = 100_000;
+/// Time enough to arm the crowd.
+const CROWD_DELAY: Duration = Duration::from_millis(300);
 
 pub(crate) fn median_lateness(wait: impl Fn(std::net::TcpStream) -> Instant) -> f64 {
     let sample = |_| {
@@ -114,8 +118,8 @@ fn lateness<F: Future>(
 
 /// The median and p99 lateness of 100,000 timers that expire within `spread`.
 fn crowd_lateness<F: Future>(spread: Duration, timer: impl Fn(Instant) -> F) -> [f64; 2] {
-    let start = Instant::now() + Duration::from_millis(300);
-    let deadlines = (0..100_000).map(|_| start + spread.mul_f64(fastrand::f64()));
+    let start = Instant::now() + CROWD_DELAY;
+    let deadlines = (0..CROWD).map(|_| start + spread.mul_f64(fastrand::f64()));
     percentiles(lateness(deadlines, start + spread, timer), [50.0, 99.0])
 }
 
@@ -141,6 +145,30 @@ fn crowd() {
             || crowd_lateness(spread, |deadline| tokio::time::sleep_until(deadline.into())),
         );
     }
+}
+
+/// The wakers' own cost is the least that any timer could reach with one thread to call them.
+fn crowd_floor() {
+    let root = Token::root();
+    let timer = |deadline| root.child_with_deadline(deadline).stopped();
+    let wakers_alone = || {
+        let stamps: Vec<Arc<Stamp>> = (0..CROWD).map(|_| Arc::default()).collect();
+        let wakers: Vec<Waker> = stamps.iter().cloned().map(Waker::from).collect();
+        thread::sleep(CROWD_DELAY);
+        let deadline = Instant::now();
+        wakers.into_iter().for_each(Waker::wake);
+        let late = |stamp: &Arc<Stamp>| micros(*stamp.0.get().unwrap() - deadline);
+        percentiles(stamps.iter().map(late).collect(), [50.0, 99.0])
+    };
+    let works =
+        ["median", "p99"].map(|rank| format!("Lateness with 100,000 expiring at once, {rank}"));
+    compare_all(
+        works.each_ref().map(|it| metric(it, "µs", Target::None)),
+        "the wakers in a loop, with no timer",
+        5,
+        || crowd_lateness(Duration::ZERO, timer),
+        wakers_alone,
+    );
 }
 
 /// The p99 and worst lateness of one short timer per millisecond, while 1,000,000 that expire just
