@@ -9,6 +9,7 @@ use loom::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use super::{Event, MS, advance, explore, reach, spawn, spawn_with, word, words};
 use crate::interrupt::cut::Outcome;
 use crate::interrupt::in_place::Cutter;
+use crate::process::exit;
 use crate::scope::{Action, HookKind, guarded, hooked, own_wait};
 use crate::{Error, Token, check, shield, with_timeout};
 
@@ -109,35 +110,23 @@ fn a_call_under_a_cancelled_token_is_never_killed_for_a_later_deadline() {
     });
 }
 
+/// The call may notice the stop by itself, or only be woken for it.
 #[test]
 fn a_cancel_that_races_a_pending_deadline_leaves_the_call_and_its_scope_one_cause() {
-    reach(words(["cancelled", "timeout"]), || {
-        let root = Token::root();
-        let mut canceller = None;
-        let race = || {
-            canceller = Some(spawn_with(&root, |root| root.cancel()));
-            advance(2 * MS);
-        };
-        let cause = root.run(|| with_timeout(MS, || blocked(race)));
-        canceller.unwrap().join().unwrap();
-        word(&Err::<(), _>(cause))
-    });
-}
-
-#[test]
-fn a_call_that_sees_a_cancel_itself_as_its_deadline_fires_is_killed_for_the_same_cause() {
-    reach(words(["cancelled", "timeout"]), || {
-        let root = Token::root();
-        let mut canceller = None;
-        let race = || {
-            canceller = Some(spawn_with(&root, |root| root.cancel()));
-            advance(2 * MS);
-            assert!(crate::remaining().is_err());
-        };
-        let cause = root.run(|| with_timeout(MS, || blocked(race)));
-        canceller.unwrap().join().unwrap();
-        word(&Err::<(), _>(cause))
-    });
+    for checks_itself in [false, true] {
+        reach(words(["cancelled", "timeout"]), move || {
+            let root = Token::root();
+            let mut canceller = None;
+            let race = || {
+                canceller = Some(spawn_with(&root, |root| root.cancel()));
+                advance(2 * MS);
+                assert!(!checks_itself || crate::remaining().is_err());
+            };
+            let cause = root.run(|| with_timeout(MS, || blocked(race)));
+            canceller.unwrap().join().unwrap();
+            word(&Err::<(), _>(cause))
+        });
+    }
 }
 
 #[test]
@@ -220,6 +209,28 @@ fn interrupt_reaches_blocked_work_at_a_pending_deadline_and_names_the_cut() {
         };
         let result = with_timeout(MS, || interrupt(&is_exposed, &was_cut, work));
         assert_eq!(result.unwrap_err().waiting_on(), Some("a peer"));
+    });
+}
+
+/// The work stands for a thread that sees the stop and exits the process.
+#[test]
+fn an_exit_after_a_stop_is_held_until_interrupt_has_looked() {
+    explore(|| {
+        let (is_exposed, was_cut) = (Arc::new(AtomicBool::new(true)), Event::default());
+        let (token, mut canceller) = (Token::root(), None);
+        let work = || {
+            canceller = Some(spawn_with(&token, |token| token.cancel()));
+            while !token.is_stopped() || exit::is_held() {
+                loom::thread::yield_now();
+            }
+            assert!(was_cut.is_set());
+        };
+        assert!(
+            token
+                .run(|| interrupt(&is_exposed, &was_cut, work))
+                .is_err()
+        );
+        canceller.unwrap().join().unwrap();
     });
 }
 

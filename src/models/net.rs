@@ -1,5 +1,6 @@
-//! Cutting a connection while threads begin to wait on it.
+//! Cutting a connection while threads begin to wait on it, and stopping an `accept` on its helper.
 
+use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,10 +8,11 @@ use std::time::Duration;
 use loom::thread::spawn;
 use rustix::event::PollFlags;
 
-use super::reach;
-use crate::Error;
+use super::{reach, reach_within, spawn_with};
+use crate::net::acceptor::Acceptor;
 use crate::net::connection::Connection;
 use crate::sys::readiness::poll;
+use crate::{Error, Token};
 
 #[test]
 fn no_thread_polls_through_a_cut() {
@@ -31,5 +33,25 @@ fn no_thread_polls_through_a_cut() {
         let ready = poll(&[(wakeup.fd(), PollFlags::IN)], Some(Duration::ZERO));
         assert!(ready.unwrap()[0], "it would sleep through the cut");
         "was woken"
+    });
+}
+
+/// A stream stands in for a blocking listener, and each of its bytes for a connection. It is always
+/// ready, since loom cannot see a thread that waits in `poll`.
+#[test]
+fn a_stop_loses_no_connection_that_a_helper_is_accepting() {
+    reach_within(2, [(Some(1), 2), (None, 1)], || {
+        let (listener, mut clients) = UnixStream::pair().unwrap();
+        clients.write_all(&[1, 2, 3]).unwrap();
+        let accept = |mut listener: &UnixStream| {
+            let mut connection = [0];
+            listener.read_exact(&mut connection).map(|()| connection[0])
+        };
+        let (acceptor, token) = (Acceptor::adopt(listener, accept).unwrap(), Token::root());
+        let canceller = spawn_with(&token, |token| token.cancel());
+        let first = token.run(|| acceptor.accept()).ok();
+        let second = acceptor.accept().unwrap();
+        canceller.join().unwrap();
+        (first, second)
     });
 }

@@ -5,7 +5,7 @@ use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Event, reach, reach_within, spawn, spawn_with, word, words};
+use super::{Event, MS, advance, reach, reach_within, spawn, spawn_with, word, words};
 use crate::primitives::{Mutex, Time};
 use crate::process::exit::end_due_trees;
 use crate::process::lifecycle::Lifecycle;
@@ -155,6 +155,26 @@ fn the_end_of_a_pipeline_is_no_success_when_a_stop_has_killed_its_source() {
         let status = downstream.try_wait();
         stopper.join().unwrap();
         word(&status.map_err(|error| error.downcast().unwrap()))
+    });
+}
+
+#[test]
+fn a_later_stage_is_killed_before_it_can_see_the_end_of_its_input() {
+    reach_within(2, [()], || {
+        let (source, sink, scope) = (Tree::default(), Tree::default(), Token::root());
+        let upstream = source.start(&scope, false).unwrap();
+        upstream.expect_later_stage();
+        advance(MS);
+        let downstream = sink.start(&scope, true).unwrap();
+        scope.cancel();
+        let cause = scope.check().unwrap_err();
+        let enders =
+            [upstream, downstream].map(|stage| spawn_with(&cause, move |it| stage.end(it)));
+        source.closed.wait();
+        assert!(sink.processes.lock().was_killed);
+        for ender in enders {
+            ender.join().unwrap();
+        }
     });
 }
 

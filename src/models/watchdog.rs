@@ -1,8 +1,13 @@
 //! Arming, disarming and firing, against the watchdog thread.
 
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::{MS, advance, explore, reach, spawn, until_check_fails, until_stopped, word, words};
+use super::{
+    Event, MS, advance, explore, reach, spawn, until_check_fails, until_stopped, word, words,
+};
+use crate::primitives::{demote, is_demoted};
+use crate::scope::Action;
 use crate::{Error, Token, check, shield, with_timeout};
 
 /// Longer than the watchdog stays with nothing to do.
@@ -47,6 +52,42 @@ fn two_first_deadlines_share_one_watchdog_and_both_fire() {
         advance(3 * MS);
         assert_budget(until_stopped(&other), MS);
         assert_budget(until_stopped(&token), 2 * MS);
+    });
+}
+
+/// Records whether the thread that stopped a token has a low priority.
+#[derive(Default)]
+struct Priority {
+    was_demoted: OnceLock<bool>,
+    is_known: Event,
+}
+
+impl Action for Priority {
+    fn stopped(&self, _: &Error) {
+        self.was_demoted.get_or_init(is_demoted);
+        self.is_known.set();
+    }
+}
+
+/// The old watchdog may be visiting the shards as the new one does.
+#[test]
+fn no_timer_is_lost_when_a_demoted_watchdog_is_replaced() {
+    reach([false, true], || {
+        let first = spawn(|| {
+            demote();
+            Token::root().child_with_timeout(MS)
+        });
+        let first = first.join().unwrap();
+        let (second, priority) = (
+            Token::root().child_with_timeout(8 * MS),
+            Arc::<Priority>::default(),
+        );
+        first.on_stop(priority.clone());
+        advance(2 * MS);
+        priority.is_known.wait();
+        advance(8 * MS);
+        assert_budget(until_stopped(&second), 8 * MS);
+        priority.was_demoted.get() == Some(&true)
     });
 }
 

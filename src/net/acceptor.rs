@@ -16,7 +16,6 @@
 //!    blocks only if code outside this crate has taken the connection.
 
 use std::collections::BTreeSet;
-use std::mem::ManuallyDrop;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,18 +32,18 @@ use crate::{Error, sync, sys};
 
 const MAX_HELPERS: usize = 256;
 
-static HELPERS: Global<ManuallyDrop<Pool>> = Global::new(|| {
+static HELPERS: Global<Pool> = Global::new(|| {
     let pool = Pool::builder()
         .name("hardstop-accept")
         .max_threads(MAX_HELPERS);
-    ManuallyDrop::new(pool.idle_timeout(Duration::from_secs(1)).build())
+    pool.idle_timeout(Duration::from_secs(1)).build()
 });
 
 /// The listeners that some thread holds an [`AcceptLock`] on.
 static LOCKED: Global<Mutex<BTreeSet<u64>>> = Global::new(Mutex::default);
 
 /// A std listener `L`, whose `accept` gives a `C`.
-pub(super) struct Acceptor<L, C> {
+pub(crate) struct Acceptor<L, C> {
     listener: Arc<L>,
     accept: fn(&L) -> io::Result<C>,
     mode: Mode<C>,
@@ -76,7 +75,7 @@ where
     }
 
     /// For a listener that was made elsewhere.
-    pub(super) fn adopt(listener: L, accept: fn(&L) -> io::Result<C>) -> io::Result<Self> {
+    pub(crate) fn adopt(listener: L, accept: fn(&L) -> io::Result<C>) -> io::Result<Self> {
         let mode = if sys::socket::may_block(listener.as_fd())? {
             Mode::Blocking {
                 id: sys::socket::listener_id(listener.as_fd())?,
@@ -109,7 +108,7 @@ where
             .or_else(|shared| Ok(L::as_fd(&shared).try_clone_to_owned()?.into()))
     }
 
-    pub(super) fn accept(&self) -> io::Result<C> {
+    pub(crate) fn accept(&self) -> io::Result<C> {
         let Mode::Blocking { id, pending } = &self.mode else {
             return retry(self.fd(), PollFlags::IN, || (self.accept)(&self.listener));
         };
@@ -144,7 +143,7 @@ where
             accept_if_ready(id, &*listener, accept)
         };
         // The call outlives the caller's scope (invariant 1).
-        scope::shield(|| HELPERS.get().spawn(call))
+        scope::shield(|| HELPERS.leak().spawn(call))
     }
 }
 

@@ -8,7 +8,7 @@
 
 #[cfg(unix)]
 mod abort;
-mod acceptor;
+pub(crate) mod acceptor;
 mod address;
 mod connect;
 pub(crate) mod connection;

@@ -172,6 +172,18 @@ pub(crate) const fn tuning(_: Duration) -> Duration {
     Duration::ZERO
 }
 
+loom::thread_local!(static IS_DEMOTED: Cell<bool> = Cell::new(false));
+
+/// Stands for lowering the calling thread's priority, which the threads that it starts inherit.
+#[cfg(test)]
+pub(crate) fn demote() {
+    IS_DEMOTED.with(|own| own.set(true));
+}
+
+pub(crate) fn is_demoted() -> bool {
+    IS_DEMOTED.try_with(Cell::get).unwrap_or(false)
+}
+
 pub(crate) fn spawn(
     name: &str,
     _stack_size: Option<usize>,
@@ -179,7 +191,9 @@ pub(crate) fn spawn(
 ) -> io::Result<()> {
     world();
     let builder = loom::thread::Builder::new().name(name.to_owned());
+    let is_demoted = is_demoted();
     let thread = builder.stack_size(STACK_SIZE).spawn(move || {
+        IS_DEMOTED.with(|own| own.set(is_demoted));
         KNOWS_WORLD.with(|knows| knows.set(true));
         work();
     });

@@ -14,6 +14,7 @@ use super::{PerProcess, Time};
 use crate::sys::fork::StartingThread;
 use crate::sys::scheduler;
 
+pub(crate) use scheduler::is_demoted;
 pub(crate) use std::sync::atomic;
 pub(crate) use std::thread_local as per_thread;
 

@@ -45,7 +45,7 @@ impl Hold {
 }
 
 /// A stop that has yet to reach a call under `interrupt` counts too, since it will take a [`Hold`].
-fn is_held() -> bool {
+pub(crate) fn is_held() -> bool {
     crate::scope::is_waking_threads() || Arc::strong_count(&HOLDS.get()) > 1
 }
 

@@ -143,7 +143,7 @@ impl Lifecycle {
         !matches!(self.state.lock().phase, Phase::Starting | Phase::Running)
     }
 
-    pub(super) fn expect_later_stage(&self) {
+    pub(crate) fn expect_later_stage(&self) {
         self.has_later_stage.store(true, Relaxed);
     }
 

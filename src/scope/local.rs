@@ -11,24 +11,24 @@ use crate::error::Error;
 use crate::primitives::per_thread;
 
 per_thread! {
-    static CURRENT: Local = {
+    static CURRENT: Handles = {
         #[cfg(not(hardstop_loom))]
         fork::notify_this_thread();
-        Local::new()
+        Handles::new()
     };
 }
 
-struct Local {
+struct Handles {
     current: Rc<Current>,
     /// The slot of `current`, which `check` reaches with one load less.
     slot: Arc<ThreadSlot>,
 }
 
-impl Local {
-    fn new() -> Local {
+impl Handles {
+    fn new() -> Handles {
         let current = Rc::new(Current::new());
         let slot = current.slot.slot.clone();
-        Local { current, slot }
+        Handles { current, slot }
     }
 }
 
@@ -42,13 +42,13 @@ per_thread! {
 /// `work` is called in one place, outside `try_with`, so that it is inlined and its value is not copied.
 #[inline(always)]
 pub(super) fn with_current<T>(work: impl FnOnce(&Current) -> T) -> T {
-    let current = CURRENT.try_with(|local| local.current.clone());
+    let current = CURRENT.try_with(|handles| handles.current.clone());
     work(&current.unwrap_or_else(|_| late()))
 }
 
 #[inline]
 pub(super) fn check() -> Result<(), Error> {
-    match CURRENT.try_with(|local| local.slot.is_raised()) {
+    match CURRENT.try_with(|handles| handles.slot.is_raised()) {
         Ok(false) => Ok(()),
         _ => check_raised(),
     }
@@ -93,7 +93,7 @@ mod fork {
 
     fn in_child() {
         if HAS_STATE.get() {
-            let _ = CURRENT.try_with(|local| local.current.slot.forked());
+            let _ = CURRENT.try_with(|handles| handles.current.slot.forked());
         }
     }
 }

@@ -14,7 +14,7 @@
 //! Locks: a shard, then `Watchdog::control`. Timers fire with both released.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
@@ -22,7 +22,7 @@ use crossbeam_utils::CachePadded;
 use super::wheel::{self, Wheel};
 use super::{Key, Target, dispatch, fire};
 use crate::error::{Error, Resource};
-use crate::primitives::{self, Condvar, Global, Mutex, Time, now, per_thread};
+use crate::primitives::{self, Condvar, Global, Mutex, Time, is_demoted, now, per_thread};
 use crate::sys::{
     cache::{PREFETCH_DISTANCE, prefetch},
     scheduler,
@@ -47,6 +47,9 @@ per_thread! {
 struct Watchdog {
     shards: [CachePadded<Mutex<Shard>>; SHARDS],
     next_shard: AtomicUsize,
+    /// Whether its thread has a lower priority than it should, and could not be given more. It is
+    /// written under `control`.
+    is_demoted: AtomicBool,
     control: Mutex<Control>,
     changed: Condvar,
 }
@@ -65,8 +68,6 @@ struct Control {
     /// The number of the thread that is the watchdog, if there is one.
     current: Option<u64>,
     started: u64,
-    /// Whether that thread has a lower priority than it should, and could not be given more.
-    is_demoted: bool,
     requested: Time,
     sleeps_until: Time,
     wakeups: u64,
@@ -149,10 +150,10 @@ impl Watchdog {
         Watchdog {
             shards: [(); SHARDS].map(|()| CachePadded::new(Mutex::new(Shard::new()))),
             next_shard: AtomicUsize::new(0),
+            is_demoted: AtomicBool::new(false),
             control: Mutex::new(Control {
                 current: None,
                 started: 0,
-                is_demoted: false,
                 requested: Time::NEVER,
                 sleeps_until: AT_ONCE,
                 wakeups: 0,
@@ -167,9 +168,9 @@ impl Watchdog {
     fn assign_shard(&self) -> usize {
         let number = self.next_shard.fetch_add(1, Relaxed) % SHARDS;
         let _ = OWN_SHARD.try_with(|own| own.set(Some(number)));
-        if cfg!(not(hardstop_loom)) {
+        if self.is_demoted.load(Relaxed) && !is_demoted() {
             let mut control = self.control.lock();
-            if control.is_demoted && !scheduler::is_demoted() && control.start().is_ok() {
+            if self.is_demoted.load(Relaxed) && self.start(&mut control).is_ok() {
                 self.changed.notify_all();
             }
         }
@@ -188,7 +189,7 @@ impl Watchdog {
     fn bring_visit_forward(&self, shard: &mut Shard, by: Time) -> Result<(), Error> {
         let mut control = self.control.lock();
         if control.current.is_none() {
-            control.start()?;
+            self.start(&mut control)?;
         }
         shard.visit_by = by;
         control.requested = control.requested.min(by);
@@ -200,13 +201,25 @@ impl Watchdog {
         Ok(())
     }
 
+    /// Starts a thread to be the watchdog, in place of any other.
+    fn start(&self, control: &mut Control) -> Result<(), Error> {
+        let number = control.started + 1;
+        let run = move || scheduler::as_watchdog(|| WATCHDOG.get().run(number));
+        primitives::spawn("hardstop-watchdog", None, run)
+            .map_err(|error| Error::saturated(Resource::Watchdog(error.kind()), 0))?;
+        control.started = number;
+        control.current = Some(number);
+        self.is_demoted.store(is_demoted(), Relaxed);
+        Ok(())
+    }
+
     /// The watchdog's life. `number` tells it whether it has been replaced.
     fn run(&self, number: u64) {
-        let is_demoted = scheduler::is_demoted();
+        let is_demoted = is_demoted();
         let (mut due, mut last_used) = (Vec::with_capacity(BATCH), now());
         let mut control = self.control.lock();
         while control.current == Some(number) {
-            control.is_demoted = is_demoted;
+            self.is_demoted.store(is_demoted, Relaxed);
             control.requested = Time::NEVER;
             control.sleeps_until = AT_ONCE;
             drop(control);
@@ -220,7 +233,7 @@ impl Watchdog {
                 until = last_used.plus(IDLE_CHECK);
                 if until <= now() {
                     control.current = None;
-                    control.is_demoted = false;
+                    self.is_demoted.store(false, Relaxed);
                     return;
                 }
             }
@@ -251,19 +264,6 @@ impl Watchdog {
             }
         }
         next_visit
-    }
-}
-
-impl Control {
-    fn start(&mut self) -> Result<(), Error> {
-        let number = self.started + 1;
-        let run = move || scheduler::as_watchdog(|| WATCHDOG.get().run(number));
-        primitives::spawn("hardstop-watchdog", None, run)
-            .map_err(|error| Error::saturated(Resource::Watchdog(error.kind()), 0))?;
-        self.started = number;
-        self.current = Some(number);
-        self.is_demoted = scheduler::is_demoted();
-        Ok(())
     }
 }
 

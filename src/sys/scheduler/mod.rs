@@ -15,6 +15,7 @@ mod os {
         builder.spawn(work).map(drop)
     }
 
+    #[cfg(not(hardstop_loom))]
     pub(crate) fn is_demoted() -> bool {
         false
     }
