@@ -9,7 +9,6 @@
 //! Locks: `running` is a leaf. `Lookup::outcome` is taken under the lookup's signal.
 
 use std::collections::HashMap;
-use std::mem::ManuallyDrop;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::{fmt, io};
@@ -23,9 +22,9 @@ const MAX_LOOKUPS: usize = 128;
 /// The longest name that DNS can carry, with its final dot.
 const MAX_NAME: usize = 254;
 
-static SYSTEM: Global<ManuallyDrop<Resolver>> = Global::new(|| {
+static SYSTEM: Global<Resolver> = Global::new(|| {
     let lookup = |host: &str| Ok((host, 0).to_socket_addrs()?.collect());
-    ManuallyDrop::new(Resolver::from_lookup(Box::new(lookup)))
+    Resolver::from_lookup(Box::new(lookup))
 });
 
 /// [`Resolver::resolve`] with the system's resolver.
@@ -40,7 +39,7 @@ static SYSTEM: Global<ManuallyDrop<Resolver>> = Global::new(|| {
 /// # Ok::<(), std::io::Error>(())
 /// ```
 pub fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
-    SYSTEM.get().resolve(host, port)
+    SYSTEM.leak().resolve(host, port)
 }
 
 /// Makes a blocking name lookup obey the current scope.
@@ -81,7 +80,7 @@ type Outcome = Result<Vec<SocketAddr>, Arc<io::Error>>;
 impl Resolver {
     /// The one that the process shares, which calls `getaddrinfo`.
     pub fn system() -> Resolver {
-        Resolver::clone(&SYSTEM.get())
+        SYSTEM.leak().clone()
     }
 
     /// A resolver that calls `look_up` with each name, in lower case.

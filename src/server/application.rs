@@ -54,6 +54,8 @@ pub(super) fn call_handler(
 fn into_final_parts(response: Response<Body>) -> Result<(response::Parts, Content), BoxError> {
     let (head, Body(content)) = response.into_parts();
     if head.status.is_informational() {
+        // A `Drop` that panicked after the return would leak the error.
+        drop(content);
         return Err(format!("{} cannot be the final status of a response", head.status).into());
     }
     Ok((head, content))
