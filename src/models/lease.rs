@@ -4,13 +4,13 @@ use super::{
     MS, advance, explore, reach, reach_within, spawn, spawn_with, until_stopped, word, words,
 };
 use crate::testing::Clock;
-use crate::{Error, Lease};
+use crate::{Error, Lease, Token};
 
 #[test]
 fn a_renewal_that_succeeds_as_the_timer_fires_is_good_for_a_whole_period() {
     reach(words(["ok", "timeout"]), || {
         let lease = Lease::new(4 * MS);
-        let witness = crate::Token::root().child_with_timeout(5 * MS);
+        let witness = Token::root().child_with_timeout(5 * MS);
         advance(3 * MS);
         let mover = spawn(|| advance(3 * MS));
         let renewed = lease.renew();
@@ -33,6 +33,24 @@ fn a_lease_that_was_renewed_as_its_timer_fired_still_expires() {
         advance(3 * MS);
         assert!(matches!(until_stopped(lease.token()), Error::Timeout(it) if it.is_idle()));
     });
+}
+
+#[test]
+fn a_cancel_after_the_period_is_not_the_cause_even_if_the_watchdog_is_late() {
+    for cancels_parent in [false, true] {
+        explore(move || {
+            let parent = Token::root();
+            let lease = parent.run(|| Lease::new(MS));
+            advance(2 * MS);
+            let token = if cancels_parent {
+                &parent
+            } else {
+                lease.token()
+            };
+            token.cancel();
+            assert_eq!(word(&lease.token().check()), "timeout");
+        });
+    }
 }
 
 #[test]

@@ -3,8 +3,9 @@
 //! Renewing only writes `expires_at`. The timer stays where it is, and when it fires before that
 //! time it is set again.
 //!
-//! Invariant: `expires_at` only grows, until one exchange sets it to `EXPIRED`, and that exchange
-//! fails if a renewal came first. So a renewal that returned `Ok` is always good for a whole period.
+//! Invariant: `expires_at` only grows, until one exchange inverts its bits, and that exchange fails
+//! if a renewal came first. So a renewal that returned `Ok` is always good for a whole period. No
+//! expiry is negative, so an inverted one is overdue at any time, and still says when it was.
 
 use std::fmt;
 use std::panic::{Location, RefUnwindSafe, UnwindSafe};
@@ -20,9 +21,6 @@ use crate::error::{Error, Timeout};
 use crate::primitives::Time;
 use crate::primitives::atomic::AtomicI64;
 use crate::watchdog::{Clock, Fire, Key};
-
-/// Earlier than any time, so that an expired lease is always overdue.
-const EXPIRED: Time = Time(i64::MIN);
 
 /// A scope that stops once a whole period passes with no renewal: "give up after a minute without
 /// progress".
@@ -142,16 +140,33 @@ impl LeaseTimer {
     /// Stops the lease if it is overdue at `now`. If it is not, returns when it will be.
     #[cold]
     fn try_expire(&self, now: Time) -> Option<Time> {
-        let expire = |expiry: i64| (expiry <= now.0).then_some(EXPIRED.0);
-        let at = match self.expires_at.fetch_update(Relaxed, Relaxed, expire) {
-            Err(expiry) => return Some(Time(expiry)),
-            // Another thread is stopping it, and this one must not go on before that is done.
-            Ok(expiry) if Time(expiry) == EXPIRED => now,
-            Ok(expiry) => Time(expiry),
-        };
+        match self.lapse(now) {
+            Ok(stop) => {
+                // Even if another thread is stopping it, this one must not go on before that is done.
+                self.node.upgrade()?.stop_first(stop, true);
+                None
+            }
+            Err(expiry) => Some(expiry),
+        }
+    }
+
+    /// The lease's own stop, if that came before `time`. This takes no lock.
+    #[cold]
+    pub(super) fn stop_before(&self, time: Time) -> Option<Stop> {
+        self.lapse(time).ok().filter(|stop| stop.at < time)
+    }
+
+    /// The lease's stop if it is overdue at `time`, after which it cannot be renewed. Otherwise its
+    /// expiry.
+    fn lapse(&self, time: Time) -> Result<Stop, Time> {
+        let invert = |expiry: i64| (0..=time.0).contains(&expiry).then_some(!expiry);
+        let (Ok(seen) | Err(seen)) = self.expires_at.fetch_update(Relaxed, Relaxed, invert);
+        if seen >= 0 && time.0 < seen {
+            return Err(Time(seen));
+        }
+        let at = Time(seen.max(!seen));
         let cause = Error::Timeout(Timeout::idle(self.period, self.location));
-        self.node.upgrade()?.stop_first(Stop { cause, at }, true);
-        None
+        Ok(Stop { cause, at })
     }
 }
 

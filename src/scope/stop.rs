@@ -18,6 +18,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use smallvec::SmallVec;
 
 use super::cause::Stop;
+use super::lease::LeaseTimer;
 use super::node::{Links, Node};
 use super::slot::ThreadSlot;
 use super::watchers::{Place, Watcher, Watchers};
@@ -288,7 +289,8 @@ impl Node {
         }
         let links = links.get_or_insert_default();
         let is_first = links.stop.is_none();
-        let first_cause = || self.first_cause(arriving, is_counted);
+        let lease = links.extras.as_ref().and_then(|it| it.lease.as_deref());
+        let first_cause = || self.first_cause(arriving, lease, is_counted);
         let stop = &*links.stop.get_or_insert_with(first_cause);
         if is_first {
             // Before any flag: a thread that cleared its flag and then read `LIVE` would run on.
@@ -333,9 +335,13 @@ impl Node {
         })
     }
 
-    /// The node's own deadline came first if it passed, unnoticed, before the arriving stop.
+    /// The node's own deadline, or its lease's, came first if it passed, unnoticed, before the arriving stop.
     #[inline(always)]
-    fn first_cause(&self, arriving: &Stop, is_counted: bool) -> Stop {
+    fn first_cause(&self, arriving: &Stop, lease: Option<&LeaseTimer>, is_counted: bool) -> Stop {
+        if let Some(stop) = lease.and_then(|lease| lease.stop_before(arriving.at)) {
+            stats::count(&stop.cause);
+            return stop;
+        }
         let has_expired =
             self.shape.owns_limit() && self.limit.at <= arriving.at && !self.limit.began_expired();
         let stop = if has_expired {
