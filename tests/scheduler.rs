@@ -11,7 +11,9 @@ use std::sync::mpsc;
 use std::{fs, thread};
 
 use hardstop::{Token, call, check, interrupt_with, with_timeout};
-use rustix::process::{getpriority_process, setpriority_process};
+use rustix::process::{
+    Resource, Rlimit, getpriority_process, getrlimit, setpriority_process, setrlimit,
+};
 use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
 use support::*;
 
@@ -109,6 +111,31 @@ fn a_watchdog_that_an_unprivileged_idle_thread_started_is_replaced() {
         let first = idle_thread.join().unwrap();
         timeout(with_timeout(MS, spin_until_stopped));
         eventually(|| threads_named("hardstop-watchd").len() == 1 && first.is_stopped());
+        assert_eq!(watchdogs(), [usual]);
+    });
+}
+
+#[test]
+fn a_thread_that_has_set_deadlines_before_replaces_a_demoted_watchdog_too() {
+    in_own_process(|| {
+        // SAFETY: neither call takes a pointer.
+        assert!(unsafe { libc::getuid() != 0 || libc::setuid(65534) == 0 });
+        let (usual, threads) = (settings(None), getrlimit(Resource::Nproc));
+        // This deadline is refused its watchdog, which leaves the start to the next.
+        let no_threads = Rlimit {
+            current: Some(0),
+            ..threads
+        };
+        setrlimit(Resource::Nproc, no_threads).unwrap();
+        saturated(with_timeout(HOUR, check));
+        setrlimit(Resource::Nproc, threads).unwrap();
+        let lowly = thread::spawn(|| {
+            setpriority_process(None, 19).unwrap();
+            Token::root().child_with_timeout(HOUR)
+        });
+        let _pending = lowly.join().unwrap();
+        timeout(with_timeout(MS, spin_until_stopped));
+        eventually(|| threads_named("hardstop-watchd").len() == 1);
         assert_eq!(watchdogs(), [usual]);
     });
 }

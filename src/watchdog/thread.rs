@@ -14,7 +14,7 @@
 //! Locks: a shard, then `Watchdog::control`. Timers fire with both released.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
@@ -44,12 +44,17 @@ per_thread! {
     static OWN_SHARD: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
+per_thread! {
+    /// The last demoted watchdog that this thread has tried to replace.
+    static TRIED_TO_REPLACE: Cell<u64> = const { Cell::new(0) };
+}
+
 struct Watchdog {
     shards: [CachePadded<Mutex<Shard>>; SHARDS],
     next_shard: AtomicUsize,
-    /// Whether its thread has a lower priority than it should, and could not be given more. It is
-    /// written under `control`.
-    is_demoted: AtomicBool,
+    /// Its thread's number, if that has a lower priority than it should and could not be given more.
+    /// Otherwise 0. It is written under `control`.
+    demoted: AtomicU64,
     control: Mutex<Control>,
     changed: Condvar,
 }
@@ -99,6 +104,11 @@ pub(super) fn schedule(at: Time, target: Target) -> Result<Key, Error> {
         return Err(no_watchdog);
     }
     shard.was_used = true;
+    drop(shard);
+    // Only now, because another thread may have been starting the watchdog.
+    if let demoted @ 1.. = watchdog.demoted.load(Relaxed) {
+        watchdog.replace(demoted);
+    }
     Ok(Key(key.0 | (number as u32) << wheel::KEY_BITS))
 }
 
@@ -150,7 +160,7 @@ impl Watchdog {
         Watchdog {
             shards: [(); SHARDS].map(|()| CachePadded::new(Mutex::new(Shard::new()))),
             next_shard: AtomicUsize::new(0),
-            is_demoted: AtomicBool::new(false),
+            demoted: AtomicU64::new(0),
             control: Mutex::new(Control {
                 current: None,
                 started: 0,
@@ -162,19 +172,30 @@ impl Watchdog {
         }
     }
 
-    /// Gives the calling thread its shard. If a thread of low priority started the watchdog, the
-    /// first one that can do better replaces it.
+    /// Gives the calling thread its shard.
     #[cold]
     fn assign_shard(&self) -> usize {
         let number = self.next_shard.fetch_add(1, Relaxed) % SHARDS;
         let _ = OWN_SHARD.try_with(|own| own.set(Some(number)));
-        if self.is_demoted.load(Relaxed) && !is_demoted() {
-            let mut control = self.control.lock();
-            if self.is_demoted.load(Relaxed) && self.start(&mut control).is_ok() {
-                self.changed.notify_all();
-            }
-        }
         number
+    }
+
+    /// A thread of low priority has started the watchdog. The first that can do better replaces it.
+    #[cold]
+    fn replace(&self, demoted: u64) {
+        let has_tried = TRIED_TO_REPLACE.try_with(|tried| tried.replace(demoted) == demoted);
+        if has_tried.unwrap_or(false) || is_demoted() {
+            return;
+        }
+        let mut control = self.control.lock();
+        if control.current == Some(demoted) && self.start(&mut control).is_ok() {
+            self.changed.notify_all();
+        }
+    }
+
+    fn record_priority(&self, number: u64, is_demoted: bool) {
+        self.demoted
+            .store(if is_demoted { number } else { 0 }, Relaxed);
     }
 
     #[inline]
@@ -209,7 +230,7 @@ impl Watchdog {
             .map_err(|error| Error::saturated(Resource::Watchdog(error.kind()), 0))?;
         control.started = number;
         control.current = Some(number);
-        self.is_demoted.store(is_demoted(), Relaxed);
+        self.record_priority(number, is_demoted());
         Ok(())
     }
 
@@ -219,7 +240,7 @@ impl Watchdog {
         let (mut due, mut last_used) = (Vec::with_capacity(BATCH), now());
         let mut control = self.control.lock();
         while control.current == Some(number) {
-            self.is_demoted.store(is_demoted, Relaxed);
+            self.record_priority(number, is_demoted);
             control.requested = Time::NEVER;
             control.sleeps_until = AT_ONCE;
             drop(control);
@@ -233,7 +254,6 @@ impl Watchdog {
                 until = last_used.plus(IDLE_CHECK);
                 if until <= now() {
                     control.current = None;
-                    self.is_demoted.store(false, Relaxed);
                     return;
                 }
             }
