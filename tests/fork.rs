@@ -57,6 +57,26 @@ fn cuts_a_read() {
 }
 
 #[test]
+fn a_scope_in_a_thread_local_destructor_keeps_its_deadline_in_a_child() {
+    struct ForksAtExit;
+
+    impl Drop for ForksAtExit {
+        fn drop(&mut self) {
+            with_timeout(200 * MS, || {
+                in_forked_child(|| _ = timeout(spin_until(check)))
+            });
+        }
+    }
+
+    thread_local!(static FORKS: ForksAtExit = const { ForksAtExit });
+    in_own_process(|| {
+        // Destructors run in reverse, so this one follows the crate's.
+        let exits = thread::spawn(|| FORKS.with(|_| check()));
+        exits.join().unwrap().unwrap();
+    });
+}
+
+#[test]
 fn new_scopes_work_in_a_child_and_in_its_child() {
     in_own_process(|| {
         every_kind_of_stop_works();

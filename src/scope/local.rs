@@ -1,7 +1,7 @@
 //! Where each thread keeps its [`Current`].
 
 use std::cell::Cell;
-use std::mem::ManuallyDrop;
+use std::mem::{self, ManuallyDrop};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
@@ -37,6 +37,14 @@ per_thread! {
     static LATE: ManuallyDrop<Cell<Weak<Current>>> = const { ManuallyDrop::new(Cell::new(Weak::new())) };
 }
 
+impl Drop for Handles {
+    /// `process::exit` runs this without leaving the thread's scopes. The exit handlers that follow
+    /// are no part of the work that an `interrupt` among them was given.
+    fn drop(&mut self) {
+        mem::forget(self.current.switch_interrupt(None));
+    }
+}
+
 /// Calls `work` with this thread's state.
 ///
 /// `work` is called in one place, outside `try_with`, so that it is inlined and its value is not copied.
@@ -62,11 +70,18 @@ fn check_raised() -> Result<(), Error> {
 /// Serves scopes in thread-local destructors. The state lasts until its outermost use returns.
 #[cold]
 fn late() -> Rc<Current> {
-    LATE.with(|late| {
-        let current = late.take().upgrade();
-        let current = current.unwrap_or_else(|| Rc::new(Current::new()));
-        late.set(Rc::downgrade(&current));
+    existing_late().unwrap_or_else(|| {
+        let current = Rc::new(Current::new());
+        LATE.with(|late| late.set(Rc::downgrade(&current)));
         current
+    })
+}
+
+fn existing_late() -> Option<Rc<Current>> {
+    LATE.with(|late| {
+        let kept = late.take();
+        late.set(kept.clone());
+        kept.upgrade()
     })
 }
 
@@ -79,7 +94,7 @@ pub(super) fn release_late() {
 /// check must find out that its timer has stayed behind.
 #[cfg(not(hardstop_loom))]
 mod fork {
-    use super::{CURRENT, Cell};
+    use super::{CURRENT, Cell, existing_late};
 
     thread_local! {
         /// Keeps the handler from making `CURRENT`, since it must not allocate.
@@ -92,8 +107,12 @@ mod fork {
     }
 
     fn in_child() {
-        if HAS_STATE.get() {
-            let _ = CURRENT.try_with(|handles| handles.current.slot.forked());
+        if !HAS_STATE.get() {
+            return;
+        }
+        let current = CURRENT.try_with(|handles| handles.current.clone());
+        if let Some(current) = current.ok().or_else(existing_late) {
+            current.slot.forked();
         }
     }
 }

@@ -1,9 +1,10 @@
 //! `interrupt` in a process that is set up unlike a test's.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::{env, iter};
+use std::{env, iter, process};
 
 use hardstop::with_timeout;
 use rustix::fs::{FlockOperation, fcntl_lock, sendfile};
@@ -92,6 +93,30 @@ fn no_system_call_is_made_until_a_stop() {
             RETURNED.store(0, SeqCst);
         });
         eventually(|| RETURNED.load(SeqCst) == 1001);
+    });
+}
+
+/// It stands for any exit handler, such as one that flushes telemetry.
+struct ReadAtExit(TcpStream);
+
+impl Drop for ReadAtExit {
+    fn drop(&mut self) {
+        self.0.set_read_timeout(Some(300 * MS)).unwrap();
+        let error = self.0.read(&mut [0]).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::WouldBlock);
+        // The harness never gets to say so.
+        println!("test result: 1 passed");
+    }
+}
+
+#[test]
+fn an_exit_from_inside_the_work_leaves_the_exit_handlers_alone() {
+    thread_local!(static AT_EXIT: Cell<Option<ReadAtExit>> = const { Cell::new(None) });
+    in_own_process(|| {
+        let (near, _far) = connected();
+        // Destructors run in reverse, so this one follows the crate's.
+        AT_EXIT.set(Some(ReadAtExit(near)));
+        let _ = with_timeout(100 * MS, || interrupt(|| process::exit(0)));
     });
 }
 
