@@ -28,7 +28,7 @@ impl Timers {
         *self.poller_wakes.insert(first.min(limit))
     }
 
-    /// The poller has woken. Gives the connections that are due, each of which it must update.
+    /// The poller has woken. Gives the connections that are due. Each stays so until it is updated.
     pub(crate) fn end_wait(&mut self, now: Time) -> Vec<usize> {
         self.poller_wakes = None;
         let due = self.scheduled.range(..=(now, usize::MAX));

@@ -211,7 +211,8 @@ impl Driver for Reactor {
             handled,
             accept_at,
         } = &mut *self.poller.lock();
-        if events.iter().nth(*handled).is_none() {
+        let has_leftovers = events.iter().nth(*handled).is_some();
+        if !has_leftovers {
             let until = self.table.timers.lock().start_wait(until.min(*accept_at));
             let timeout = (until != Time::NEVER).then(|| until.since(now()));
             // Only a signal makes it fail, and then there are no events.
@@ -240,15 +241,16 @@ impl Driver for Reactor {
                 write_closed: event.is_write_closed() || event.is_error(),
             };
             update(event.token().0, events, found);
-            if found
-                .last()
-                .is_some_and(|(_, request)| request.body.len() >= LARGE_BODY)
-            {
+            let is_large = |(_, request): &Job| request.body.len() >= LARGE_BODY;
+            if due.is_empty() && found.last().is_some_and(is_large) {
                 break;
             }
         }
-        for id in due {
-            update(id, SocketEvents::default(), found);
+        // A timer must not overtake bytes that came in time, so it fires only just after a poll.
+        if !has_leftovers {
+            for id in due {
+                update(id, SocketEvents::default(), found);
+            }
         }
         if *accept_at <= now {
             let mut listener = self.listener.lock();
