@@ -148,7 +148,7 @@ impl Helper {
         let has_work_hint = || pool.has_work_hint.load(Relaxed);
         let may_spin = spin::has_room_for(searchers);
         loop {
-            let arrivals = || pool.admitted_after(last_number);
+            let arrivals = || pool.state.lock().last_number - last_number;
             let saw_a_job =
                 may_spin && self.spinner.spin(&pool.contention, has_work_hint, arrivals);
             let state = pool.state.lock();

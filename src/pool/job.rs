@@ -43,7 +43,7 @@ pub(super) struct Header {
     pub(super) location: &'static Location<'static>,
     /// Names the jobs that the caller was working for. See `lineage.rs`.
     pub(super) caller_tag: Option<Tag>,
-    /// Its place in the order of arrival. It is written once, under the pool's lock.
+    /// Its place in the order of arrival. It is written and read only under the pool's lock.
     number: AtomicU64,
     status: AtomicU8,
     /// Set only when somebody goes to sleep on the job, which a quick call never needs.

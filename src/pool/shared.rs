@@ -106,11 +106,6 @@ impl Shared {
         Ok(is_helper_awake && !is_queued)
     }
 
-    /// How many jobs have been admitted after the one with this number.
-    pub(super) fn admitted_after(&self, number: u64) -> u64 {
-        self.state.lock().last_number - number
-    }
-
     /// Releases the lock after a change to the pending jobs or to what helpers are doing.
     pub(super) fn unlock_and_wake(&self, mut state: MutexGuard<'_, State>) {
         let wakeups = state.helpers_to_wake();

@@ -172,11 +172,10 @@ fn is_finished(header: &Header) -> bool {
 
 /// Says whether the job finished meanwhile.
 fn spin(pool: &Shared, header: &Header) -> bool {
-    let (ready, arrivals) = (
-        || is_finished(header),
-        || pool.admitted_after(header.number()),
-    );
-    pool.caller_spinner.spin(&pool.contention, ready, arrivals)
+    // Other callers' jobs do not make up for a time slice that this one loses.
+    let arrivals = || 0;
+    pool.caller_spinner
+        .spin(&pool.contention, || is_finished(header), arrivals)
 }
 
 /// Blocks until the job finishes or the current scope stops.
