@@ -28,7 +28,7 @@
 //! | your own loop | [`check`] | the next check fails |
 //! | your own blocking call | `net`, `io`, `process`, [`channel`], [`sync`], [`sleep`] | the call is woken, and fails |
 //! | a library with a kill switch | [`interrupt_with`] | the switch is pressed |
-//! | anything else | [`call`], [`Pool`] | the caller leaves; the helper stays counted |
+//! | anything else | [`call`], [`Pool`] | the caller leaves; the work runs on |
 //!
 //! [`interrupt`] cannot cut a name lookup, a lock, a sleep, a file or a computation, and on other
 //! systems it cuts nothing. Where the caller must leave on time whatever the work does, use a pool

@@ -113,7 +113,8 @@ impl FetcherBuilder {
         self
     }
 
-    /// The most fetches that [`fetch_all`](Fetcher::fetch_all) runs at once. The default is 32.
+    /// The most fetches that [`fetch_all`](Fetcher::fetch_all) or [`crawl`](Fetcher::crawl) runs at
+    /// once. The default is 32.
     pub fn threads(mut self, threads: usize) -> FetcherBuilder {
         self.0.threads = threads;
         self
@@ -128,8 +129,8 @@ impl FetcherBuilder {
         self
     }
 
-    /// How long [`fetch_all`](Fetcher::fetch_all) waits between the end of one fetch from a host
-    /// and the start of the next. The default is 1 s.
+    /// How long [`fetch_all`](Fetcher::fetch_all) and [`crawl`](Fetcher::crawl) wait between the end of
+    /// one fetch from a host and the start of the next. The default is 1 s.
     pub fn host_delay(mut self, delay: Duration) -> FetcherBuilder {
         self.0.host_delay = delay;
         self

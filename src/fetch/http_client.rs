@@ -72,7 +72,7 @@ impl HttpClient {
         for (name, value) in headers {
             request = request.header(name, value);
         }
-        // Unlike the agent's own builder, this does not clone the agent.
+        // The agent's own builder would cost one more clone of the agent.
         let request = request.body(()).map_err(ureq::Error::from);
         let response = request.and_then(|request| self.0.run(request));
         let all_headers = client::take_response_headers();

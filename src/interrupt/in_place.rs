@@ -17,7 +17,7 @@ use crate::backoff::Backoff;
 use crate::diagnostics::Warning;
 use crate::error::{Error, OneLine};
 use crate::primitives::{
-    Condvar, Generation, Global, Mutex, MutexGuard, Time, now, per_thread, tuning,
+    Condvar, Global, Mutex, MutexGuard, PerProcess, Time, now, per_thread, tuning,
 };
 use crate::process::exit::{self, Hold};
 use crate::scope::{self, Hook, HookKind};
@@ -36,7 +36,7 @@ static HAS_TESTED_VIEW: Global<Mutex<bool>> = Global::new(Mutex::default);
 per_thread! {
     /// The cutters of this thread's earlier calls, one for each level of nesting, so that the next
     /// needs no allocation and no system call. In a forked child they would look at the wrong thread.
-    static SPARES: RefCell<Vec<(Generation, Arc<dyn Hook>)>> = const { RefCell::new(Vec::new()) };
+    static SPARES: PerProcess<RefCell<Vec<Arc<dyn Hook>>>> = const { PerProcess::empty() };
 }
 
 /// Runs foreign blocking code on this thread. When the current scope stops, cuts whatever it is
@@ -95,15 +95,20 @@ pub fn interrupt<T>(work: impl FnOnce() -> T) -> Result<T, Error> {
 
 #[inline]
 fn spare_or_new_cutter() -> Arc<dyn Hook> {
-    match SPARES.try_with(|spares| spares.borrow_mut().pop()) {
-        Ok(Some((made_in, cutter))) if made_in == Generation::current() => cutter,
+    match SPARES.try_with(|spares| spares.get_or_init(RefCell::default).borrow_mut().pop()) {
+        Ok(Some(cutter)) => cutter,
         _ => Cutter::for_this_thread(),
     }
 }
 
 #[inline]
 fn keep_spare(cutter: Arc<dyn Hook>) {
-    let _ = SPARES.try_with(|spares| spares.borrow_mut().push((Generation::current(), cutter)));
+    let _ = SPARES.try_with(|spares| {
+        spares
+            .get_or_init(RefCell::default)
+            .borrow_mut()
+            .push(cutter)
+    });
 }
 
 /// Cuts what one thread waits on, for one call.

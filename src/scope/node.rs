@@ -124,11 +124,7 @@ impl Links {
     }
 
     /// Takes a dead node out of its parents' lists, and gives the clock that has its timer.
-    fn leave_parents(
-        self: Box<Self>,
-        parent: Option<&Node>,
-        other_parents: &mut Vec<Arc<Node>>,
-    ) -> Clock {
+    fn leave_parents(self, parent: Option<&Node>, other_parents: &mut Vec<Arc<Node>>) -> Clock {
         if let (Some(parent), Some(place)) = (parent, self.place_in_parent) {
             parent.unwatch(place);
         }

@@ -46,11 +46,16 @@ impl PipeReader {
         Ok(rustix::io::read(&self.0, spare_capacity(bytes))?)
     }
 
-    /// Gives the pipe four times Linux's default room, so that its writer waits less often. That
-    /// counts against the user's quota for pipes, past which the system refuses.
+    /// Gives a pipe of the usual size four times the room, so that its writer waits less often. One
+    /// that the child has sized is left alone. Past the user's quota for pipes, the system refuses.
     pub(crate) fn enlarge(&self) {
         #[cfg(target_os = "linux")]
-        let _ = rustix::pipe::fcntl_setpipe_size(&self.0, 256 << 10);
+        {
+            const USUAL: usize = 64 << 10;
+            if rustix::pipe::fcntl_getpipe_size(&self.0) == Ok(USUAL) {
+                let _ = rustix::pipe::fcntl_setpipe_size(&self.0, 4 * USUAL);
+            }
+        }
     }
 
     /// How many bytes the pipe holds.
