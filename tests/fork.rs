@@ -62,9 +62,10 @@ fn a_scope_in_a_thread_local_destructor_keeps_its_deadline_in_a_child() {
 
     impl Drop for ForksAtExit {
         fn drop(&mut self) {
-            with_timeout(200 * MS, || {
-                in_forked_child(|| _ = timeout(spin_until(check)))
-            });
+            let (near, _far) = connected();
+            let mut stream = TcpStream::from_std(near).unwrap();
+            let read = || _ = timeout(stream.read(&mut [0]));
+            with_timeout(200 * MS, || in_forked_child(read));
         }
     }
 
