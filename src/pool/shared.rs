@@ -228,14 +228,21 @@ impl Shared {
 
     /// Waits until the pool has been empty, if only for a moment.
     pub(super) fn drain(&self) -> Result<(), Error> {
-        let mut state = self.state.lock();
+        let state = self.state.lock();
         if state.is_empty() {
             return Ok(());
         }
         let seen = state.departures.total;
-        state.departures.waiting_for_all += 1;
         drop(state);
         let has_emptied = || self.state.lock().departures.total_when_empty > seen;
+        let finished = || self.state.lock().departures.total - seen;
+        if self
+            .caller_spinner
+            .spin(&self.contention, has_emptied, finished)
+        {
+            return Ok(());
+        }
+        self.state.lock().departures.waiting_for_all += 1;
         let waited = scope::block_on(&self.departed, Time::NEVER, has_emptied);
         self.state.lock().departures.waiting_for_all -= 1;
         waited

@@ -6,8 +6,8 @@
 //!
 //! It stops paying in two ways. If calls are slow or far apart, spins come up empty, and [`Spinner`]
 //! skips ever more of them. If unrelated threads keep the cores busy, a yield gives away a whole
-//! time slice, and [`Contention`] stops the pool from spinning for a while. A slice that went to a
-//! thread which submits job after job is no loss: a helper that slept would be woken for each of them.
+//! time slice, and [`Contention`] stops the pool from spinning for a while. A slice in which many jobs
+//! came for a helper, or ended for a drain, is no loss: a helper that slept would be woken for each.
 //!
 //! All of this state is a hint, so an update that is lost to a race does no harm.
 
@@ -55,12 +55,12 @@ pub(super) struct Spinner {
 }
 
 impl Spinner {
-    /// Says whether `ready` came to hold. `arrivals` counts the jobs that came since about the start.
+    /// Says whether `ready` came to hold. `progress` counts such jobs since about the start.
     pub(super) fn spin(
         &self,
         contention: &Contention,
         ready: impl Fn() -> bool,
-        arrivals: impl Fn() -> u64,
+        progress: impl Fn() -> u64,
     ) -> bool {
         if SPIN.is_zero() {
             return false;
@@ -79,7 +79,7 @@ impl Spinner {
             yields += 1;
             let now = now();
             if now.since(start) >= LOST_SLICE {
-                if SPIN.as_nanos() * u128::from(arrivals()) < now.since(start).as_nanos() {
+                if SPIN.as_nanos() * u128::from(progress()) < now.since(start).as_nanos() {
                     contention.record(start, now);
                 }
                 return ready();

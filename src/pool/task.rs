@@ -173,9 +173,9 @@ fn is_finished(header: &Header) -> bool {
 /// Says whether the job finished meanwhile.
 fn spin(pool: &Shared, header: &Header) -> bool {
     // Other callers' jobs do not make up for a time slice that this one loses.
-    let arrivals = || 0;
+    let progress = || 0;
     pool.caller_spinner
-        .spin(&pool.contention, || is_finished(header), arrivals)
+        .spin(&pool.contention, || is_finished(header), progress)
 }
 
 /// Blocks until the job finishes or the current scope stops.
