@@ -1,6 +1,8 @@
 //! Measures hardstop beside its peers, and prints a Markdown table.
 //!
-//! `cargo peers [--chart FILE] [GROUP...]` runs the groups whose names start with a `GROUP`, or all.
+//! `cargo peers [--runs N] [--chart FILE] [GROUP...]` runs the groups whose names start with a
+//! `GROUP`, or all. Each run goes to stderr as it is measured. The table on stdout has each row from
+//! the run in which its ratio was the median.
 
 mod blocking;
 mod chart;
@@ -18,6 +20,7 @@ mod streams;
 mod tokens;
 
 use std::error::Error;
+use std::num::NonZero;
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
@@ -51,26 +54,46 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Ok(());
     }
     let chart_file = take_option(&mut arguments, "--chart")?;
-    let names: Vec<&str> = groups().iter().map(|(name, _)| *name).collect();
+    let runs = take_option(&mut arguments, "--runs")?;
+    let runs: NonZero<usize> = (runs.as_deref().unwrap_or("1").parse())
+        .map_err(|_| "--runs needs a whole number above zero")?;
+    let mut names: Vec<&str> = groups().iter().map(|(name, _)| *name).collect();
     let selects = |wanted: &String, name: &str| name.starts_with(wanted.as_str());
     if let Some(unknown) = (arguments.iter()).find(|it| !names.iter().any(|name| selects(it, name)))
     {
         return Err(format!("no group starts with {unknown:?}; there are {names:?}").into());
     }
 
-    println!("{}", Row::HEADER);
-    let mut rows = Vec::new();
-    for name in names {
-        if arguments.is_empty() || arguments.iter().any(|wanted| selects(wanted, name)) {
-            let measured = run_group(name)?;
-            measured.iter().for_each(|row| println!("{row}"));
-            rows.extend(measured);
-        }
+    if !arguments.is_empty() {
+        names.retain(|name| arguments.iter().any(|wanted| selects(wanted, name)));
     }
+
+    let mut tables = Vec::new();
+    for run in 1..=runs.get() {
+        let mut table = Vec::new();
+        for name in &names {
+            let measured = run_group(name)?;
+            measured.iter().for_each(|row| eprintln!("run {run} {row}"));
+            table.extend(measured);
+        }
+        tables.push(table);
+    }
+    let rows = median_rows(&tables);
+    println!("{}", Row::HEADER);
+    rows.iter().for_each(|row| println!("{row}"));
     if let Some(file) = chart_file {
         fs::write(file, chart::draw(&rows))?;
     }
     Ok(())
+}
+
+fn median_rows(tables: &[Vec<Row>]) -> Vec<Row> {
+    let median = |index: usize| {
+        let mut runs: Vec<&Row> = tables.iter().map(|table| &table[index]).collect();
+        runs.sort_by(|a, b| a.ratio.total_cmp(&b.ratio));
+        runs[(runs.len() - 1) / 2].clone()
+    };
+    (0..tables[0].len()).map(median).collect()
 }
 
 fn run_group(name: &str) -> Result<Vec<Row>, Box<dyn Error>> {

@@ -93,6 +93,7 @@ pub(crate) fn versioned(package: &str) -> String {
     )
 }
 
+#[derive(Clone)]
 pub(crate) struct Row {
     pub(crate) work: String,
     pub(crate) peer_name: String,
