@@ -136,7 +136,7 @@ impl<T> Queues<T> {
 }
 
 /// Gives the other side a few turns before this thread sleeps. In a busy crawl that saves most
-/// wake-ups. The pool's spin would not do: it gives up when yields take long, as they do here.
+/// wake-ups. The pool's spin gives up sooner, and is slower here.
 fn holds_soon(ready: impl Fn() -> bool) -> bool {
     for _ in 0..YIELDS {
         if ready() {
