@@ -6,8 +6,9 @@
 //!
 //! It stops paying in two ways. If calls are slow or far apart, spins come up empty, and [`Spinner`]
 //! skips ever more of them. If unrelated threads keep the cores busy, a yield gives away a whole
-//! time slice, and [`Contention`] stops the pool from spinning for a while. A slice in which many jobs
-//! came for a helper, or ended for a drain, is no loss: a helper that slept would be woken for each.
+//! time slice, and [`Contention`] stops the pool from spinning for a while. But the slice may have gone
+//! to the pool's own work, such as a caller that submits job after job. That is no loss, since a
+//! helper that slept instead would be woken for each one.
 //!
 //! All of this state is a hint, so an update that is lost to a race does no harm.
 
@@ -55,7 +56,8 @@ pub(super) struct Spinner {
 }
 
 impl Spinner {
-    /// Says whether `ready` came to hold. `progress` counts such jobs since about the start.
+    /// Says whether `ready` came to hold. `progress` counts the jobs, since about the start, that make
+    /// up for a lost time slice.
     pub(super) fn spin(
         &self,
         contention: &Contention,

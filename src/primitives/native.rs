@@ -22,9 +22,10 @@ pub(crate) use std::thread_local as per_thread;
 /// there, since each one multiplies the schedules.
 pub(crate) const TIME_PASSES: bool = true;
 
+/// Never negative, although the first call reads the clock just before it sets the origin.
 #[inline]
 pub(crate) fn now() -> Time {
-    Time::of(Instant::now())
+    Time::of(Instant::now()).max(Time(0))
 }
 
 /// Marks a wait that only tunes behaviour. Under loom, where no time passes by itself, it is zero.

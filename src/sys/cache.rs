@@ -1,6 +1,6 @@
 //! Hints to the processor's cache.
 
-/// How many turns ahead such a loop as [`prefetch`] describes asks for its objects.
+/// How many objects ahead a loop should call [`prefetch`].
 pub(crate) const PREFETCH_DISTANCE: usize = 8;
 
 /// Starts fetching the memory at `address`, which need not be valid.

@@ -56,10 +56,8 @@ impl ManualClock {
     pub(super) fn schedule(&self, at: Time, target: Target) -> Key {
         let mut state = self.state.lock();
         if at > state.now {
-            return state
-                .wheel
-                .insert(at.nanos_since(self.start), (at, target))
-                .0;
+            let (key, _) = state.wheel.insert(at.nanos_since(self.start), (at, target));
+            return key;
         }
         // The clock moved after the caller read it, and may never move again.
         drop(state);

@@ -23,10 +23,8 @@ use super::wheel::{self, Wheel};
 use super::{Key, Target, dispatch, fire};
 use crate::error::{Error, Resource};
 use crate::primitives::{self, Condvar, Global, Mutex, Time, is_demoted, now, per_thread};
-use crate::sys::{
-    cache::{PREFETCH_DISTANCE, prefetch},
-    scheduler,
-};
+use crate::sys::cache::{PREFETCH_DISTANCE, prefetch};
+use crate::sys::scheduler;
 
 const TICK_NANOS: u64 = 1 << 14;
 /// A key holds the number of its shard above the wheel's own bits.
