@@ -1,5 +1,6 @@
 //! Foreign calls under `interrupt`.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::Read;
 use std::net::{TcpListener, TcpStream};
@@ -62,9 +63,10 @@ fn redis_call() {
     // The server inherits the core, so that where it happens to run does not decide the result.
     pin_thread(0);
     let (server, get) = (Redis::start(), redis::Cmd::get("key"));
-    let [mut guarded, mut plain] = [(); 2].map(|()| server.client.get_connection().unwrap());
-    let mut ours = || {
-        let call = || with_timeout(FAR, || interrupt(|| get.exec(&mut guarded).unwrap())).unwrap();
+    let blocking = RefCell::new(server.client.get_connection().unwrap());
+    let plain = || get.exec(&mut *blocking.borrow_mut()).unwrap();
+    let ours = || {
+        let call = || with_timeout(FAR, || interrupt(plain)).unwrap();
         nanos_per(CALLS, call) / 1e3
     };
 
@@ -84,13 +86,11 @@ fn redis_call() {
     let work = "A Redis call under `interrupt`, on one core";
     let name = format!("{}, async, with tokio's `timeout`", versioned("redis"));
     let row = metric(work, "µs", Target::Times(2.0));
-    compare(row, &name, 11, &mut ours, || {
-        nanos_per(CALLS, &mut call) / 1e3
-    });
+    compare(row, &name, 11, ours, || nanos_per(CALLS, &mut call) / 1e3);
 
     let row = metric(work, "µs", Target::Times(0.98));
-    compare(row, "the same call, no deadline", 21, &mut ours, || {
-        nanos_per(CALLS, || get.exec(&mut plain).unwrap()) / 1e3
+    compare(row, "the same call, no deadline", 21, ours, || {
+        nanos_per(CALLS, plain) / 1e3
     });
 }
 
