@@ -289,13 +289,13 @@ impl Node {
         }
         let links = links.get_or_insert_default();
         let is_first = links.stop.is_none();
-        let lease = links.extras.as_ref().and_then(|it| it.lease.as_deref());
-        let first_cause = || self.first_cause(arriving, lease, is_counted);
-        let stop = &*links.stop.get_or_insert_with(first_cause);
         if is_first {
+            let lease = links.extras.as_ref().and_then(|it| it.lease.as_deref());
+            links.stop = Some(self.first_cause(arriving, lease, is_counted));
             // Before any flag: a thread that cleared its flag and then read `LIVE` would run on.
             self.state.store(SPREADING, Relaxed);
         }
+        let stop = links.stop.as_ref().expect("it has been recorded");
         let mut has_children = false;
         links.watchers.visit_from(Place::FIRST, |_, watcher| {
             match watcher {

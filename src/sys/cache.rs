@@ -1,8 +1,5 @@
 //! Hints to the processor's cache.
 
-/// How many objects ahead a loop should call [`prefetch`].
-pub(crate) const PREFETCH_DISTANCE: usize = 8;
-
 /// Starts fetching the memory at `address`, which need not be valid.
 ///
 /// An atomic operation waits for its cache miss before the next can begin. A loop of them over cold

@@ -22,10 +22,11 @@ use smallvec::SmallVec;
 use super::{Fire, thread};
 use crate::panics;
 use crate::primitives::{self, Condvar, Global, Mutex, MutexGuard, now, per_thread};
-use crate::sys::cache::{PREFETCH_DISTANCE, prefetch};
+use crate::sys::cache::prefetch;
 
 const IDLE_EXIT: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_millis(10);
+const PREFETCH_DISTANCE: usize = 8;
 
 static DISPATCHER: Global<Arc<Dispatcher>> = Global::new(Arc::default);
 

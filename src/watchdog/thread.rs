@@ -23,7 +23,7 @@ use super::wheel::{self, Wheel};
 use super::{Key, Target, dispatch, fire};
 use crate::error::{Error, Resource};
 use crate::primitives::{self, Condvar, Global, Mutex, Time, is_demoted, now, per_thread};
-use crate::sys::cache::{PREFETCH_DISTANCE, prefetch};
+use crate::sys::cache::prefetch;
 use crate::sys::scheduler;
 
 const TICK_NANOS: u64 = 1 << 14;
@@ -135,17 +135,6 @@ pub(crate) fn counters() -> Counters {
         total.max_nanos_late = total.max_nanos_late.max(part.max_nanos_late);
     }
     total
-}
-
-/// Fires the timers, and empties the list.
-fn fire_all(due: &mut Vec<Target>) {
-    for (index, target) in due.iter().enumerate() {
-        if let Some(later) = due.get(index + PREFETCH_DISTANCE) {
-            prefetch(later.as_ptr().cast());
-        }
-        fire(target);
-    }
-    due.clear();
 }
 
 /// Stops short of `NEVER`, which stands for an empty shard.
@@ -278,7 +267,7 @@ impl Watchdog {
             next_visit = next_visit.min(shard.visit(now, due));
             drop(shard);
             if !due.is_empty() {
-                dispatch::without_wakers(|| fire_all(due));
+                dispatch::without_wakers(|| due.drain(..).for_each(|target| fire(&target)));
             }
         }
         next_visit
@@ -304,6 +293,7 @@ impl Shard {
             && let Some((key, tick)) = self.wheel.due(now_tick)
         {
             let target = self.wheel.remove_if(key, |_| true).expect("it is due");
+            prefetch(target.as_ptr().cast());
             due.push(target);
             self.counters.record(now.nanos_since(time_of(tick)));
         }
