@@ -54,7 +54,8 @@ fn zero_and_past_deadlines_are_stopped_from_the_start() {
         timeout(with_timeout(Duration::ZERO, check)).budget(),
         Duration::ZERO
     );
-    let past = Instant::now() - HOUR;
+    // On Windows, no instant is earlier than the boot.
+    let past = Instant::now() - SECOND;
     with_deadline(past, || {
         assert_eq!(timeout(check()).budget(), Duration::ZERO);
         assert_eq!(deadline(), Some(past));
@@ -136,7 +137,7 @@ fn a_stopped_scope_stays_stopped_with_its_first_cause() {
                 remaining().map(drop),
                 with_timeout(HOUR, check),
                 with_timeout(Duration::ZERO, check),
-                with_deadline(Instant::now() - HOUR, check),
+                with_deadline(Instant::now() - SECOND, check),
                 Token::root().run(check),
                 Token::inherit().check(),
             ];
