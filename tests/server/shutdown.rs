@@ -24,7 +24,7 @@ fn shutdown_closes_idle_connections_and_lets_requests_finish() {
             idle.assert_closed();
             // Wine closes a listener a moment late.
             let is_refused = || TcpStream::connect(server.local_addr()).is_err();
-            if !close_can_reset() {
+            if is_wine() {
                 eventually(is_refused);
             }
             assert!(is_refused());

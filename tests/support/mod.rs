@@ -247,6 +247,11 @@ pub fn is_gvisor() -> bool {
     version.is_ok_and(|version| version.contains("Sun Jan 10 15:06:54 PST 2016"))
 }
 
+pub fn is_wine() -> bool {
+    // Wine sets this for every process that it starts.
+    cfg!(windows) && env::var_os("WINECONFIGDIR").is_some()
+}
+
 /// Whether closing with `SO_LINGER` 0 resets a connection, as every system documents. Wine shuts a
 /// socket down before it closes it, so there the peer reads end of file first.
 pub fn close_can_reset() -> bool {
