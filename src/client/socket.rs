@@ -16,19 +16,13 @@ use ureq::{Error, Timeout};
 
 use crate::net::TcpStream;
 
-const LARGE_READ: usize = 64 * 1024;
-
 /// Tells the top of a connection, past the layers between, whether its socket has a backlog.
 pub(super) type BacklogFlag = Arc<AtomicBool>;
 
 #[derive(Debug)]
 pub(super) struct SocketTransport {
     stream: Arc<SharedStream>,
-    /// A new connection pays to clear these, so at first they have room for little but a head.
     buffers: LazyBuffers,
-    /// The buffers of the size that was configured, until a large body shows them to be needed.
-    full_size_buffers: Option<LazyBuffers>,
-    last_read: usize,
     backlog: Vec<u8>,
     has_backlog: BacklogFlag,
     /// The kernel reports a reset once, and after that what looks like a clean end of file.
@@ -54,16 +48,9 @@ impl SocketTransport {
     ) -> Result<SocketTransport, Error> {
         let (stream, config) = (Arc::new(SharedStream(stream)), details.config);
         (details.register_shutdown)(Arc::<SharedStream>::downgrade(&stream))?;
-        let (input, output) = (config.input_buffer_size(), config.output_buffer_size());
-        let first_input = config
-            .max_response_header_size()
-            .max(LARGE_READ)
-            .saturating_add(1);
         Ok(SocketTransport {
             stream,
-            buffers: LazyBuffers::new(input.min(first_input), output),
-            full_size_buffers: Some(LazyBuffers::new(input, output)),
-            last_read: 0,
+            buffers: LazyBuffers::new(config.input_buffer_size(), config.output_buffer_size()),
             backlog: Vec::new(),
             has_backlog,
             os_error: None,
@@ -130,15 +117,9 @@ impl Transport for SocketTransport {
             self.send_backlog(timeout)?;
         }
         let timeout = timeout.for_read();
-        if self.last_read >= LARGE_READ
-            && self.buffers.input().is_empty()
-            && let Some(buffers) = self.full_size_buffers.take()
-        {
-            self.buffers = buffers;
-        }
-        self.last_read = with_ureq_timeout(timeout, || Ok(self.read(timeout)?))?;
-        self.buffers.input_appended(self.last_read);
-        Ok(self.last_read > 0)
+        let amount = with_ureq_timeout(timeout, || Ok(self.read(timeout)?))?;
+        self.buffers.input_appended(amount);
+        Ok(amount > 0)
     }
 
     /// An idle connection has nothing to read: no bytes, no end of file and no error.
