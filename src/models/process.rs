@@ -159,6 +159,30 @@ fn the_end_of_a_pipeline_is_no_success_when_a_stop_has_killed_its_source() {
 }
 
 #[test]
+fn the_stop_of_one_pipeline_keeps_the_order_of_another_that_stops_meanwhile() {
+    reach_within(2, [false, true], || {
+        let (own_scope, scope) = (Token::root(), Token::root());
+        let unrelated = Tree::default().start(&own_scope, false).unwrap();
+        unrelated.expect_later_stage();
+        let (middle, sink) = (Tree::default(), Tree::default());
+        advance(MS);
+        let upstream = middle.start(&scope, true).unwrap();
+        upstream.expect_later_stage();
+        advance(MS);
+        let downstream = sink.start(&scope, true).unwrap();
+        own_scope.cancel();
+        let other = spawn(move || unrelated.end(own_scope.check().unwrap_err()));
+        scope.cancel();
+        other.join().unwrap();
+        let was_killed = middle.processes.lock().was_killed;
+        assert!(!was_killed || sink.processes.lock().was_killed);
+        downstream.end(dropped());
+        upstream.end(dropped());
+        was_killed
+    });
+}
+
+#[test]
 fn a_later_stage_is_killed_before_it_can_see_the_end_of_its_input() {
     reach_within(2, [()], || {
         let (source, sink, scope) = (Tree::default(), Tree::default(), Token::root());

@@ -163,9 +163,8 @@ impl Lifecycle {
             exit::trees_where(|it| it.input_may_be_cut && it.spawned_at > self.spawned_at);
         stages.sort_by_key(|stage| Reverse(stage.spawned_at));
         for stage in stages {
-            if let Err(cause) = stage.check_scope() {
-                stage.signal_alone(cause);
-            }
+            // Its scope may have stopped only since its own later stages were passed over.
+            stage.signal_if_stopped();
         }
     }
 
