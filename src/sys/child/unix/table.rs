@@ -102,14 +102,14 @@ mod cursor {
             })
         }
 
-        /// Like `read`, but where that fails it settles for the processes with a higher pid.
+        /// Like `read`, but where that fails it assumes that the pids have wrapped once at most.
         pub(in super::super) fn read_or_guess(self) -> Reading {
             self.read().unwrap_or_else(|| {
-                let higher = processes::pids()
-                    .into_iter()
-                    .filter(|&pid| pid > self.last_pid);
+                let pids = processes::pids().into_iter();
+                let wrapped_to = processes::last_pid().filter(|&last| last < self.last_pid);
+                let later = pids.filter(|&pid| pid > self.last_pid || Some(pid) <= wrapped_to);
                 Reading {
-                    processes: higher.filter_map(processes::find).collect(),
+                    processes: later.filter_map(processes::find).collect(),
                     newer: None,
                 }
             })
@@ -119,6 +119,20 @@ mod cursor {
             let newer = Cursor::now()?;
             let is_near = (0..=MOST_NEW_PIDS).contains(&(newer.last_pid - self.last_pid));
             (is_near && newer.at.since(self.at) < *LIFETIME).then_some(newer)
+        }
+    }
+
+    #[cfg(all(test, not(hardstop_loom)))]
+    mod tests {
+        use super::*;
+
+        #[test]
+        fn a_guess_includes_the_low_pids_once_the_pids_have_wrapped() {
+            let highest = processes::pid_max().unwrap();
+            let reading = Cursor::of_child(highest, now()).read_or_guess();
+            let has_lowest = reading.processes.iter().any(|it| it.identity.pid == 1);
+            let can_tell = processes::last_pid().is_some() && processes::find(1).is_some();
+            assert_eq!(has_lowest, can_tell);
         }
     }
 }
