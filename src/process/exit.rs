@@ -7,7 +7,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 use std::{process, ptr};
@@ -50,9 +50,12 @@ pub(crate) fn is_held() -> bool {
 }
 
 pub(crate) fn install_handler() {
-    if HANDLER_OWNER.swap(process::id(), Relaxed) == 0 && cfg!(not(hardstop_loom)) {
+    // No thread may go on before the handler is in place, so threads that race each install it. A
+    // lock would not do, since a fork could copy it while it is held.
+    if HANDLER_OWNER.load(Acquire) == 0 && cfg!(not(hardstop_loom)) {
         at_exit(on_exit);
     }
+    HANDLER_OWNER.store(process::id(), Release);
 }
 
 pub(super) fn register(lifecycle: &Arc<Lifecycle>) {
@@ -79,7 +82,11 @@ pub(super) fn trees_where(wanted: impl Fn(&Lifecycle) -> bool) -> Vec<Arc<Lifecy
 }
 
 extern "C" fn on_exit() {
-    if HANDLER_OWNER.load(Relaxed) != process::id() {
+    /// The process in which this has run. It may have been installed more than once.
+    static RAN_IN: AtomicU32 = AtomicU32::new(0);
+
+    let pid = process::id();
+    if HANDLER_OWNER.load(Relaxed) != pid || RAN_IN.swap(pid, Relaxed) == pid {
         return;
     }
     if !is_held() && TREES.get().lock().is_empty() {
