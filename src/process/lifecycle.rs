@@ -152,23 +152,6 @@ impl Lifecycle {
         if self.has_later_stage.load(Relaxed) && !self.is_ending() && self.check_scope().is_err() {
             self.signal_later_stages();
         }
-        self.signal_alone(cause);
-    }
-
-    /// A pipeline is ended from its last stage. Otherwise a stage would see end of file before its own
-    /// signal, and could act on half of its input. std does not say which command got which pipe, so
-    /// this takes every later child that may be one, and is due to be signalled anyway.
-    fn signal_later_stages(&self) {
-        let mut stages =
-            exit::trees_where(|it| it.input_may_be_cut && it.spawned_at > self.spawned_at);
-        stages.sort_by_key(|stage| Reverse(stage.spawned_at));
-        for stage in stages {
-            // Its scope may have stopped only since its own later stages were passed over.
-            stage.signal_if_stopped();
-        }
-    }
-
-    fn signal_alone(&self, cause: Error) {
         if self.is_ending() {
             return;
         }
@@ -189,6 +172,19 @@ impl Lifecycle {
             state.was_cut |= state.tree.as_mut().is_some_and(|tree| tree.terminate());
         } else {
             let _ = state.kill_child();
+        }
+    }
+
+    /// A pipeline is ended from its last stage. Otherwise a stage would see end of file before its own
+    /// signal, and could act on half of its input. std does not say which command got which pipe, so
+    /// this takes every later child that may be one, and is due to be signalled anyway.
+    fn signal_later_stages(&self) {
+        let mut stages =
+            exit::trees_where(|it| it.input_may_be_cut && it.spawned_at > self.spawned_at);
+        stages.sort_by_key(|stage| Reverse(stage.spawned_at));
+        for stage in stages {
+            // Its scope may have stopped only since its own later stages were passed over.
+            stage.signal_if_stopped();
         }
     }
 
